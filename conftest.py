@@ -1,0 +1,38 @@
+"""Settings shared by the tests and the docstring examples."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxflux as jf
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _names_in_examples(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, jf=jf)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """`real_data("mnist")` gives that folder under $JAXFLUX_DATA, or skips the test."""
+
+    def folder(name):
+        root = os.environ.get("JAXFLUX_DATA")
+        if not root or not (Path(root) / name).is_dir():
+            pytest.skip(f"needs the real data: set JAXFLUX_DATA to a folder that holds {name}/")
+        return Path(root).resolve() / name
+
+    return folder

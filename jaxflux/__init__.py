@@ -1,0 +1,42 @@
+"""Flux's way of building and training neural networks, as pure functions on JAX."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import activation_functions, initialisers, labels, layers, losses, optimisers, saving, trees
+from .activation_functions import *
+from .initialisers import *
+from .labels import *
+from .layers import *
+from .losses import *
+from .optimisers import *
+from .saving import *
+from .trees import *
+
+if TYPE_CHECKING:
+    from . import datasets, export, images, interop, plot  # noqa: F401
+
+__version__ = "0.1.0"
+__all__: list[str] = []
+__all__ += activation_functions.__all__
+__all__ += initialisers.__all__
+__all__ += labels.__all__
+__all__ += layers.__all__
+__all__ += losses.__all__
+__all__ += optimisers.__all__
+__all__ += saving.__all__
+__all__ += trees.__all__
+
+# These load heavy libraries, so each is imported when first used.
+_ON_DEMAND = ("datasets", "export", "images", "interop", "plot")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _ON_DEMAND:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_ON_DEMAND]

@@ -1,0 +1,59 @@
+"""Turning what users pass (lists, frames, tensors, seeds) into arrays and keys."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Tree = Any
+
+
+def as_array(value: Any) -> Any:
+    """A NumPy or JAX array of numbers, without copying one that already is."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list) and any(isinstance(leaf, jax.core.Tracer) for leaf in value[:1]):
+        return jnp.asarray(value)
+    array = value if isinstance(value, np.ndarray) else np.asarray(value)
+    if array.dtype.kind in "OSUMm":
+        try:
+            # A frame with columns of several numeric types arrives as objects.
+            if array.dtype.kind != "O" or any(isinstance(cell, str) for cell in array.flat):
+                raise TypeError(array.dtype)
+            return array.astype(np.float64)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"expected numbers, but got {type(value).__name__} with values such as "
+                f"{array.ravel()[:3].tolist()}; encode labels with jf.onehotbatch"
+            ) from None
+    return array
+
+
+def map_arrays(function: Any, tree: Tree) -> Tree:
+    """`jax.tree.map` for data, where a list is one array and a tuple holds several."""
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, list))
+
+
+def is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def float_dtype(tree: Tree) -> DTypeLike | None:
+    """The dtype of the first floating-point array in `tree`."""
+    return next(
+        (leaf.dtype for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype") and is_float(leaf)), None
+    )
+
+
+def as_key(seed_or_key: Any) -> jax.Array:
+    """A typed JAX key from a seed, a typed key or a raw `PRNGKey`."""
+    if isinstance(seed_or_key, int | np.integer):
+        return jax.random.key(seed_or_key)
+    if hasattr(seed_or_key, "dtype"):
+        if jnp.issubdtype(seed_or_key.dtype, jax.dtypes.prng_key):
+            return seed_or_key
+        if jnp.issubdtype(seed_or_key.dtype, jnp.integer) and seed_or_key.shape in ((), (2,)):
+            return (jax.random.wrap_key_data if seed_or_key.shape else jax.random.key)(seed_or_key)
+    raise TypeError(f"expected an integer seed or a JAX key, but got {type(seed_or_key).__name__}")

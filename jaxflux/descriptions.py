@@ -1,0 +1,176 @@
+"""Objects that stand for the code that builds them: they compare by value and print as that code."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Hashable
+from typing import Any, dataclass_transform
+
+_LINE_WIDTH = 88
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def renamed(*, default: Any, alias: str) -> Any:
+    """A field that the constructor takes under another name: Flux's `init=` would hide the method."""
+    return dataclasses.field(default=default, metadata={"alias": alias})
+
+
+@functools.cache
+def _aliases(cls: Any) -> dict[str, str]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return {field.name: field.metadata["alias"] for field in fields if "alias" in field.metadata}
+
+
+class _FrozenAfterInit(type):
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+        return inspect.Signature([p.replace(name=_aliases(cls).get(p.name, p.name)) for p in parameters])
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        for name, alias in _aliases(cls).items():
+            if alias in kwargs:
+                kwargs[name] = kwargs.pop(alias)
+        instance = super().__call__(*args, **kwargs)
+        fields = {name: _without_lists(value) for name, value in vars(instance).items()}
+        vars(instance).update(fields, _fields=fields)
+        return instance
+
+
+@dataclass_transform(field_specifiers=(dataclasses.field, renamed))
+class Description(metaclass=_FrozenAfterInit):
+    """Base of layers and optimisers. Each subclass is a frozen dataclass, with or without the decorator.
+
+    Fields can be assigned until the constructor returns. A class with its own `__init__` keeps each
+    argument in a field of the same name, or overrides `arguments`.
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # With these in the class's own dict, a user's @dataclass decorator leaves them alone.
+        for name in ("__repr__", "__eq__", "__hash__"):
+            if name not in vars(cls):
+                setattr(cls, name, getattr(cls, name))
+        if inspect.get_annotations(cls):
+            dataclasses.dataclass(cls, init="__init__" not in vars(cls), repr=False, eq=False, frozen=True)
+            del cls.__setattr__, cls.__delattr__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_fields" in vars(self):
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Leaves out cached values: a hash doesn't hold in another process.
+        fields = vars(self)["_fields"]
+        return {**fields, "_fields": fields}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Description) and self._value == other._value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return as_code(self)
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The shortest `(args, kwargs)` that build an equal object."""
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        by_position = True
+        for name, parameter in list(inspect.signature(type(self).__init__).parameters.items())[1:]:
+            value = getattr(self, name, parameter.default)
+            if value is parameter.empty or by_value(value) == by_value(parameter.default):
+                by_position = False
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                args += value
+            elif by_position and parameter.kind is not parameter.KEYWORD_ONLY:
+                args.append(value)
+            else:
+                kwargs[_aliases(type(self)).get(name, name)] = value
+        return tuple(args), kwargs
+
+    @functools.cached_property
+    def _value(self) -> Hashable:
+        return type(self), by_value(vars(self)["_fields"])
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self._value)
+
+    @functools.cached_property
+    def _is_builtin(self) -> bool:
+        ours = type(self).__module__.startswith("jaxflux.") and ".experiments" not in type(self).__module__
+        return ours and is_builtin(tuple(vars(self)["_fields"].values()))
+
+
+def _without_lists(value: Any) -> Any:
+    return tuple(map(_without_lists, value)) if type(value) in (list, tuple) else value
+
+
+def by_value(value: Any) -> Hashable:
+    """A hashable stand-in under which equal `partial`s and dicts are equal."""
+    if isinstance(value, functools.partial):
+        return functools.partial, by_value(value.func), by_value(value.args), by_value(value.keywords)
+    if isinstance(value, dict):
+        return dict, frozenset((name, by_value(entry)) for name, entry in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(map(by_value, value))
+    return value if isinstance(value, Hashable) else (id, id(value))
+
+
+def is_builtin(value: Any) -> bool:
+    """Whether `value` is wholly jaxflux's own, so that equal values always compute the same thing."""
+    if isinstance(value, Description):
+        return value._is_builtin
+    if isinstance(value, functools.partial):
+        return is_builtin((value.func, value.args, tuple(value.keywords.values())))
+    if isinstance(value, tuple):
+        return all(map(is_builtin, value))
+    return isinstance(value, _PLAIN) or public_name(value) is not None
+
+
+def public_name(value: Any) -> str | None:
+    """The name under which jaxflux exports this very object, if it does."""
+    return _public_names().get(id(value))
+
+
+@functools.cache
+def _public_names() -> dict[int, str]:
+    package = sys.modules["jaxflux"]
+    names: dict[int, str] = {}
+    for name in package.__all__:
+        value = getattr(package, name)
+        if id(value) not in names or getattr(value, "__name__", None) == name:
+            names[id(value)] = name
+    return names
+
+
+def as_code(value: Any, indent: str | None = "") -> str:
+    """The code that builds `value`. Long calls get a line for each argument, unless `indent` is None."""
+    if name := public_name(value):
+        return name
+    if isinstance(value, Description):
+        return _call(type(value).__name__, *value.arguments(), indent)
+    if isinstance(value, functools.partial):
+        return _call("partial", (value.func, *value.args), value.keywords, None)
+    if type(value) is tuple:
+        return f"({', '.join(as_code(entry, None) for entry in value)}{',' * (len(value) == 1)})"
+    return getattr(value, "__name__", repr(value)) if callable(value) else repr(value)
+
+
+def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indent: str | None) -> str:
+    def parts(indent: str | None) -> list[str]:
+        keywords = [f"{keyword}={as_code(value, indent)}" for keyword, value in kwargs.items()]
+        return [as_code(value, indent) for value in args] + keywords
+
+    line = f"{name}({', '.join(parts(None))})"
+    if indent is None or len(indent + line) <= _LINE_WIDTH:
+        return line
+    inner = indent + "    "
+    return f"{name}(\n" + "".join(f"{inner}{part},\n" for part in parts(inner)) + f"{indent})"

@@ -1,0 +1,7 @@
+"""Array maths, each piece in its plain `jax.lax` form and in a form tuned for the CPU."""
+
+from .convolution import correlate
+from .dense import add_bias, affine
+from .pooling import max_pool, mean_pool
+
+__all__ = ["add_bias", "affine", "correlate", "max_pool", "mean_pool"]

@@ -1,0 +1,48 @@
+"""Layers: descriptions of a computation, which hold no arrays. One file a family."""
+
+from . import (
+    attention,
+    base,
+    containers,
+    convolution,
+    dense,
+    dropout,
+    embedding,
+    inspection,
+    normalisation,
+    pooling,
+    recurrent,
+    reshaping,
+    sizes,
+    weightnorm,
+)
+from .attention import *
+from .base import *
+from .containers import *
+from .convolution import *
+from .dense import *
+from .dropout import *
+from .embedding import *
+from .inspection import *
+from .normalisation import *
+from .pooling import *
+from .recurrent import *
+from .reshaping import *
+from .sizes import *
+from .weightnorm import *
+
+__all__: list[str] = []
+__all__ += attention.__all__
+__all__ += base.__all__
+__all__ += containers.__all__
+__all__ += convolution.__all__
+__all__ += dense.__all__
+__all__ += dropout.__all__
+__all__ += embedding.__all__
+__all__ += inspection.__all__
+__all__ += normalisation.__all__
+__all__ += pooling.__all__
+__all__ += recurrent.__all__
+__all__ += reshaping.__all__
+__all__ += sizes.__all__
+__all__ += weightnorm.__all__

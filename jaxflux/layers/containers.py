@@ -1,0 +1,273 @@
+"""Layers that arrange other layers: in sequence, side by side, or round a shortcut."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..descriptions import by_value
+from .base import Activation, Layer
+from .nesting import Container, Function, Name, as_layer, gather
+from .sizes import SizeError
+
+__all__ = [
+    "Chain",
+    "Maxout",
+    "PairwiseFusion",
+    "Parallel",
+    "SkipConnection",
+    "add",
+    "multiply",
+    "subtract",
+    "vcat",
+]
+
+Run = Callable[[Name, Any], Any]
+
+
+def add(*xs: jax.Array) -> jax.Array:
+    """`x1 + x2 + ...`: Flux's `+` as a connection. `operator.add` and `jnp.add` stand for it too.
+
+    >>> jf.add(1, 2, 3)
+    6
+    """
+    return functools.reduce(operator.add, xs)
+
+
+def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a - b`: Flux's `-` as a connection.
+
+    >>> jf.subtract(3, 2)
+    1
+    """
+    return a - b
+
+
+def multiply(*xs: jax.Array) -> jax.Array:
+    """`x1 * x2 * ...`, element by element: Flux's `.*` as a connection.
+
+    >>> jf.multiply(2, 3, 4)
+    24
+    """
+    return functools.reduce(operator.mul, xs)
+
+
+def vcat(*xs: jax.Array) -> jax.Array:
+    """Joins features or channels: `(..., a)` and `(..., b)` give `(..., a + b)`.
+
+    >>> jf.vcat(np.ones((5, 2)), np.ones((5, 3))).shape
+    (5, 5)
+    """
+    return jnp.concatenate(xs, axis=-1)
+
+
+_SYNONYMS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([operator.add, jnp.add], add),
+    **dict.fromkeys([operator.sub, jnp.subtract], subtract),
+    **dict.fromkeys([operator.mul, jnp.multiply], multiply),
+}
+
+
+def _as_connection(connection: Any) -> Any:
+    if not callable(connection):
+        raise TypeError(
+            f"the connection must be a function, such as jf.add or jf.vcat, but is {connection!r}"
+        )
+    return _SYNONYMS.get(by_value(connection), connection)
+
+
+def _connection_child(connection: Any, name: Name) -> dict[Name, Layer]:
+    return {name: connection} if isinstance(connection, Layer) else {}
+
+
+def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
+    if isinstance(owner.connection, Layer):
+        return run(list(owner.children())[-1], tuple(outputs) if len(outputs) > 1 else outputs[0])
+    try:
+        return owner.connection(*outputs)
+    except (TypeError, ValueError) as error:
+        shapes = jax.tree.map(lambda output: list(output.shape), outputs)
+        raise SizeError(owner, f"can't connect outputs of shapes {shapes}: {error}") from error
+
+
+class _Series(Container):
+    """Layers that are all numbered or all named."""
+
+    layers: tuple[Any, ...]
+    names: tuple[str, ...] | None
+
+    def children(self) -> dict[Any, Layer]:
+        return dict(zip(self._keys(), map(as_layer, self.layers)))
+
+    def _keys(self) -> tuple[Name, ...]:
+        """Each layer's name, or else its position."""
+        return self.names or tuple(range(len(self.layers)))
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return ((), dict(zip(self.names, self.layers))) if self.names else (self.layers, {})
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.layers)
+
+    def __getitem__(self, index: Name | slice) -> Any:
+        if isinstance(index, slice):
+            return self._with_layers(self.layers[index], self.names and self.names[index])
+        if isinstance(index, str):
+            if index not in self._keys():
+                raise KeyError(f"no layer is named {index!r}; the layers are {list(self._keys())}")
+            index = self._keys().index(index)
+        return self.layers[index]
+
+    def _with_layers(self, layers: tuple[Any, ...], names: tuple[str, ...] | None) -> Any:
+        build: Any = type(self)
+        if hasattr(self, "connection"):
+            build = functools.partial(build, self.connection)
+        return build(**dict(zip(names, layers))) if names else build(*layers)
+
+
+class Chain(_Series):
+    """Layers in sequence: `Chain(f, g)` computes `g(f(x))`. A plain function is a layer too.
+
+    The parameters are a tuple with one entry a layer, or a dict where the layers are named. A chain can
+    be indexed by position or name, and sliced.
+
+    >>> model = jf.Chain(jf.Dense(2, 3, jf.tanh), jf.Dense(3, 2), jf.softmax)
+    >>> params = model.init(0)
+    >>> model[:2], model[:2](params[:2], np.ones((5, 2))).shape
+    (Chain(Dense(2, 3, tanh), Dense(3, 2)), (5, 2))
+    >>> jf.Chain(encoder=jf.Dense(4, 2), decoder=jf.Dense(2, 4))["decoder"]
+    Dense(2, 4)
+    """
+
+    def __init__(self, /, *layers: Any, **named: Any) -> None:
+        self.layers, self.names = gather("Chain", layers, named)
+
+    def wire(self, run: Run, x: Any) -> Any:
+        for name in self._keys():
+            x = run(name, x)
+        return x
+
+    def split_activation(self) -> tuple[Layer, Activation | None]:
+        if not self.layers or type(self) is not Chain:
+            return self, None
+        last, activation = as_layer(self.layers[-1]).split_activation()
+        return self._with_layers((*self.layers[:-1], last), self.names), activation
+
+    @functools.cached_property
+    def keeps_integers(self) -> bool:  # type: ignore[override]
+        deciding = (c for c in self.children().values() if not (isinstance(c, Function) and c.passes_on))
+        return next((child.keeps_integers for child in deciding), False)
+
+
+class _Connected(_Series):
+    connection: Any
+
+    def __init__(self, connection: Any, /, *layers: Any, **named: Any) -> None:
+        self.connection = _as_connection(connection)
+        self.layers, self.names = gather(type(self).__name__, layers, named)
+        if not self.layers:
+            raise ValueError(f"{type(self).__name__} takes a connection and then at least one layer")
+
+    def children(self) -> dict[Any, Layer]:
+        name = "connection" if self.names else len(self.layers)
+        return super().children() | _connection_child(self.connection, name)
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = super().arguments()
+        return (self.connection, *args), kwargs
+
+
+class Parallel(_Connected):
+    """Branches side by side: `connection(f(x), g(x), ...)`.
+
+    A tuple of inputs gives each branch its own, `connection(f(x1), g(x2))`, and a single branch takes
+    them all in turn, `connection(f(x1), f(x2))`. The parameters are those of a `Chain`; where the
+    connection is a layer, its own come last.
+
+    >>> model = jf.Parallel(jf.vcat, jf.Dense(4, 3), jf.Dense(4, 2))
+    >>> model(model.init(0), np.ones((5, 4))).shape
+    (5, 5)
+    """
+
+    def wire(self, run: Run, x: Any) -> Any:
+        names, inputs = self._keys(), x if type(x) is tuple else (x,)
+        if len(names) == 1:
+            names *= len(inputs)
+        elif len(inputs) == 1:
+            inputs *= len(names)
+        elif len(inputs) != len(names):
+            raise SizeError(self, f"expects 1 or {len(names)} inputs, but got {len(inputs)}")
+        return _connect(self, run, [run(name, part) for name, part in zip(names, inputs)])
+
+
+class PairwiseFusion(_Connected):
+    """`y1 = f1(x1)`, `y2 = f2(connection(y1, x2))`, and so on; gives the tuple of all `y`.
+
+    A single input stands for every `x`.
+
+    >>> model = jf.PairwiseFusion(jf.vcat, jf.Dense(3, 2), jf.Dense(5, 4))
+    >>> [y.shape for y in model(model.init(0), np.ones((7, 3)))]
+    [(7, 2), (7, 4)]
+    """
+
+    def wire(self, run: Run, x: Any) -> Any:
+        inputs = x if type(x) is tuple else (x,) * len(self)
+        if len(inputs) != len(self):
+            raise SizeError(self, f"expects 1 or {len(self)} inputs, but got {len(inputs)}")
+        outputs: list[Any] = []
+        for name, part in zip(self._keys(), inputs):
+            outputs.append(run(name, _connect(self, run, [outputs[-1], part]) if outputs else part))
+        return tuple(outputs)
+
+
+class Maxout(_Series):
+    """The element-wise maximum of several layers' outputs: `max(f(x), g(x), ...)`.
+
+    `Maxout(make, n)` calls `make()` for each of `n` layers, as in Flux.
+
+    >>> model = jf.Maxout(lambda: jf.Dense(4, 3), 2)
+    >>> model, model(model.init(0), np.ones((5, 4))).shape
+    (Maxout(Dense(4, 3), Dense(4, 3)), (5, 3))
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        if len(layers) == 2 and isinstance(layers[1], int):
+            make, count = layers
+            layers = tuple(make if isinstance(make, Layer) else make() for _ in range(count))
+        self.layers, self.names = gather("Maxout", layers, {})
+        if not self.layers:
+            raise ValueError("Maxout takes at least one layer")
+
+    def wire(self, run: Run, x: Any) -> Any:
+        outputs = [run(name, x) for name in self._keys()]
+        if len(shapes := {output.shape for output in outputs}) > 1:
+            raise SizeError(self, f"needs outputs of one shape, but its layers give {sorted(shapes)}")
+        return functools.reduce(jnp.maximum, outputs)
+
+
+class SkipConnection(Container):
+    """A shortcut round a layer: `connection(layers(x), x)`. The parameters are `{"layers": ...}`.
+
+    >>> model = jf.SkipConnection(jf.Dense(4, 4, jf.relu), jf.add)
+    >>> model(model.init(0), np.ones((5, 4))).shape
+    (5, 4)
+    """
+
+    layers: Any
+    connection: Any
+
+    def __post_init__(self) -> None:
+        as_layer(self.layers)
+        self.connection = _as_connection(self.connection)
+
+    def children(self) -> dict[Any, Layer]:
+        return {"layers": as_layer(self.layers)} | _connection_child(self.connection, "connection")
+
+    def wire(self, run: Run, x: Any) -> Any:
+        return _connect(self, run, [run("layers", x), x])

@@ -1,0 +1,99 @@
+"""Looking inside a model: shapes, parameter counts and intermediate outputs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ..arrays import Tree
+from ..trees import trainable
+from .base import Layer, inlined, placeholder
+from .nesting import Place, as_layer, label, recorded_outputs
+
+__all__ = ["activations", "outputsize", "summary"]
+
+
+def _record(model: Layer, params: Tree, x: Any) -> dict[Place, Any]:
+    outputs: dict[Place, Any] = {}
+    token = recorded_outputs.set(outputs)
+    try:
+        with inlined():
+            outputs[()] = model(params, x)
+    finally:
+        recorded_outputs.reset(token)
+    return outputs
+
+
+def activations(model: Layer, params: Tree, x: Any) -> tuple[Any, ...]:
+    """The output of each layer of a `Chain`, in order.
+
+    >>> model = jf.Chain(jf.Dense(2, 3), jf.Dense(3, 1))
+    >>> [y.shape for y in jf.activations(model, model.init(0), np.ones((5, 2)))]
+    [(5, 3), (5, 1)]
+    """
+    outputs = _record(model, params, x)
+    return tuple(outputs[name,] for name in model.children()) or (outputs[()],)
+
+
+def outputsize(model: Any, *shapes: tuple[int, ...], padbatch: bool = False) -> Any:
+    """The output's shape for inputs of these shapes, without computing. `padbatch` adds a batch of one.
+
+    >>> jf.outputsize(jf.Chain(jf.flatten, jf.Dense(jf.auto, 10)), (28, 28, 1), padbatch=True)
+    (1, 10)
+    """
+    model = as_layer(model)
+    inputs = tuple(jax.ShapeDtypeStruct((1,) * padbatch + tuple(shape), "int32") for shape in shapes)
+    x = placeholder(inputs[0] if len(inputs) == 1 else inputs)
+    return jax.tree.map(lambda y: y.shape, jax.eval_shape(lambda x: model(model.init(0, x), x), x))
+
+
+class _Table(str):
+    """Text that shows as itself at a prompt."""
+
+    __repr__ = str.__str__
+
+
+def summary(model: Any, example: Any = None) -> str:
+    """A table of the layers with their parameter counts, and their output shapes for the batch `example`.
+
+    >>> jf.summary(jf.Chain(jf.Dense(jf.auto, 3, jf.tanh), jf.Dense(3, 2), jf.softmax), np.ones((64, 2)))
+    layer                      output   parameters
+    Chain                      (64, 2)          17
+      0: Dense(auto, 3, tanh)  (64, 3)           9
+      1: Dense(3, 2)           (64, 2)           8
+      2: softmax               (64, 2)           0
+    17 trainable parameters, 0 running statistics, 68 bytes
+    """
+    model = as_layer(model)
+    x = None if example is None else placeholder(example)
+    params = jax.eval_shape(lambda: model.init(0, x))
+    shapes: dict[Place, Any] = {}
+
+    def record(params: Tree, x: Any) -> None:
+        shapes.update({at: jax.tree.map(lambda y: y.shape, y) for at, y in _record(model, params, x).items()})
+
+    if x is not None:
+        jax.eval_shape(record, params, x)
+    rows = [("layer", "output" if shapes else "", "parameters")]
+    rows += [(text, str(shapes.get(at, "")), f"{count:,}") for at, text, count in _rows(model, params, ())]
+    name_width, shape_width = (max(len(row[column]) for row in rows) for column in (0, 1))
+    lines = [f"{name:{name_width}}  {shape:{shape_width}}  {count:>10}" for name, shape, count in rows]
+    leaves = jax.tree.leaves(params)
+    statistics = sum(leaf.size for leaf in leaves) - _count(params)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+    lines.append(
+        f"{_count(params):,} trainable parameters, {statistics:,} running statistics, {size:,} bytes"
+    )
+    return _Table("\n".join(lines))
+
+
+def _count(params: Tree) -> int:
+    return sum(a.size for a, chosen in zip(*map(jax.tree.leaves, (params, trainable(params)))) if chosen)
+
+
+def _rows(layer: Layer, params: Tree, place: Place) -> Iterator[tuple[Place, str, int]]:
+    children = layer.children()
+    prefix = f"{'  ' * len(place)}{place[-1]}: " if place else ""
+    yield place, prefix + (type(layer).__name__ if children else label(layer)), _count(params)
+    for name, child in children.items():
+        yield from _rows(child, params[name], (*place, name))
