@@ -1,1 +1,235 @@
-__all__: list[str] = []
+"""Layers that standardise their input. They differ in the axes over which they take mean and variance."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..activation_functions import identity
+from ..arrays import Tree
+from ..descriptions import renamed
+from ..initialisers import Initialiser
+from ..trees import STATE
+from ._starts import ones32, zeros32
+from .base import Activated, Activation, Key
+from .dense import OverLastAxes, scale_and_shift
+from .sizes import Auto, Size, SizeError, check_input, check_sizes, input_size
+from .windows import check_image
+
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm"]
+
+Axes = tuple[int, ...]
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 or wider: sums of squares lose too much in a shorter format."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _moments(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    # Two passes: `mean(x**2) - mean(x)**2` cancels to noise where the mean is large.
+    mean = x.mean(axes, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, eps: float) -> jax.Array:
+    return (x - jnp.broadcast_to(mean, x.shape)) * jnp.broadcast_to(jax.lax.rsqrt(variance + eps), x.shape)
+
+
+def _finish(layer: Any, params: Tree, z: jax.Array, like: jax.Array) -> jax.Array:
+    """The learnt scale and shift, and then the activation, in the input's dtype."""
+    z = scale_and_shift(z, params["scale"], params["bias"]) if layer.affine else z
+    return layer.activation(z.astype(like.dtype))
+
+
+def _check_number(layer: Any, name: str, most: float = math.inf) -> None:
+    value = vars(layer)[name] = float(getattr(layer, name))
+    if not 0 <= value <= most:
+        raise ValueError(f"{type(layer).__name__}: {name} must be from 0 to {most}, but is {value}")
+
+
+class _ChannelNorm(Activated):
+    channels: Size
+    _: KW_ONLY
+    affine: bool = True
+    eps: float = 1e-5
+    init_bias: Initialiser = renamed(default=zeros32, alias="initβ")
+    init_scale: Initialiser = renamed(default=ones32, alias="initγ")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self, "channels")
+        _check_number(self, "eps")
+
+    def setup(self, key: jax.Array, x: Any) -> Tree:
+        if not self.affine:
+            return {}
+        shape, (scale_key, bias_key) = (input_size(self.channels, x),), jax.random.split(key)
+        return {"scale": self.init_scale(scale_key, shape), "bias": self.init_bias(bias_key, shape)}
+
+    def _check(self, params: Tree, x: Any) -> None:
+        check_input(self, x)
+        if x.ndim < 2:
+            raise SizeError(self, f"expects an input with the axes (batch, ..., channels), but got {x.shape}")
+        arrays = jax.tree.leaves(params)
+        check_input(self, x, len(arrays[0]) if arrays else input_size(self.channels, x))
+
+
+class _TrackingNorm(_ChannelNorm):
+    activation: Activation = identity
+    _: KW_ONLY
+    track_stats: bool = True
+    momentum: float = 0.1
+    active: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_number(self, "momentum", most=1)
+
+    def setup(self, key: jax.Array, x: Any) -> Tree:
+        if not self.track_stats:
+            return super().setup(key, x)
+        zeros = jnp.zeros(input_size(self.channels, x), jnp.float32)
+        return super().setup(key, x) | {STATE: {"mean": zeros, "variance": jnp.ones_like(zeros)}}
+
+    def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
+        self._check(params, x)
+        wide, axes = widened(x), self._axes(x)
+        count = math.prod(x.shape[axis] for axis in axes)
+        active = training if self.active is None else self.active
+        # A single value has no variance, and says too little about the mean.
+        if self.track_stats and not (active and count > 1 and x.size):
+            mean, variance = params[STATE]["mean"], params[STATE]["variance"]
+        else:
+            mean, variance = _moments(wide, axes)
+            if self.track_stats and training:
+                params = {
+                    **params,
+                    STATE: self._tracked(params[STATE], mean, variance * (count / (count - 1))),
+                }
+        return _finish(self, params, _standardise(wide, mean, variance, self.eps), x), params
+
+    def _tracked(self, state: Tree, mean: jax.Array, variance: jax.Array) -> Tree:
+        def moved(old: jax.Array, seen: jax.Array) -> jax.Array:
+            new = jax.lax.stop_gradient(seen).reshape(-1, len(old)).mean(0)
+            return ((1 - self.momentum) * old + self.momentum * new).astype(widened(old).dtype)
+
+        return {"mean": moved(state["mean"], mean), "variance": moved(state["variance"], variance)}
+
+    def _axes(self, x: jax.Array) -> Axes:
+        raise NotImplementedError
+
+
+class BatchNorm(_TrackingNorm):
+    """`activation(scale * (x - mean) / sqrt(variance + eps) + bias)`, for each channel of `(N, ..., C)`.
+
+    Training takes `mean` and `variance` over all other axes, and moves the running statistics in
+    `params["state"]` towards them: `(1 - momentum) * old + momentum * new`, with the unbiased variance.
+    Inference uses the running statistics, and so does a training batch with only one value a channel.
+
+    `affine=False` leaves out `scale` and `bias`, which are `(C,)` and made by `initγ` and `initβ`.
+    `track_stats=False` leaves out the running statistics, so the batch's are always used. `active=True`
+    uses the batch's in inference too, and `active=False` the running ones in training too.
+
+    >>> layer = jf.BatchNorm(1, momentum=0.5, eps=0)
+    >>> y, params = layer.apply(layer.init(0), [[2], [6]], training=True)
+    >>> y.round(3).tolist(), params["state"]["mean"].tolist(), params["state"]["variance"].tolist()
+    ([[-1.0], [1.0]], [2.0], [4.5])
+    """
+
+    def _axes(self, x: jax.Array) -> Axes:
+        return tuple(range(x.ndim - 1))
+
+    @property
+    def mixes_samples(self) -> bool:
+        return True
+
+
+class InstanceNorm(_TrackingNorm):
+    """`BatchNorm`'s formula and options, with `mean` and `variance` over the space of each `(N, *space, C)`.
+
+    By default it has neither `scale` and `bias` nor running statistics.
+
+    >>> jf.InstanceNorm(1)({}, [[[2], [6]], [[10], [0]]]).round(3).tolist()
+    [[[-1.0], [1.0]], [[1.0], [-1.0]]]
+    """
+
+    _: KW_ONLY
+    affine: bool = False
+    track_stats: bool = False
+
+    def _axes(self, x: jax.Array) -> Axes:
+        return tuple(range(1, 1 + len(check_image(self, x))))
+
+    @property
+    def mixes_samples(self) -> bool:
+        return self.track_stats or super().mixes_samples
+
+
+class GroupNorm(_ChannelNorm):
+    """`BatchNorm`'s formula, with `mean` and `variance` over each group of channels in each sample.
+
+    The input is `(N, ..., C)`, and a group is `C // groups` neighbouring channels. There are no running
+    statistics, so training and inference are the same.
+
+    >>> layer = jf.GroupNorm(4, 2)
+    >>> layer(layer.init(0), [[2, 6, 30, 10]]).round(3).tolist()
+    [[-1.0, 1.0, 1.0, -1.0]]
+    """
+
+    groups: int
+    activation: Activation = identity
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(self, "groups")
+        if not isinstance(self.channels, Auto):
+            self._group_size(self.channels)
+
+    def forward(self, params: Tree, x: jax.Array) -> jax.Array:
+        self._check(params, x)
+        shape = (len(x), math.prod(x.shape[1:-1]), self.groups, self._group_size(x.shape[-1]))
+        grouped = widened(x).reshape(shape)
+        z = _standardise(grouped, *_moments(grouped, (1, 3)), self.eps)
+        return _finish(self, params, z.reshape(x.shape), x)
+
+    def _group_size(self, channels: int) -> int:
+        if channels % self.groups:
+            raise SizeError(self, f"can't share {channels} channels equally among {self.groups} groups")
+        return channels // self.groups
+
+
+class LayerNorm(OverLastAxes):
+    """`activation(scale * (x - mean) / sqrt(variance + eps) + bias)`, over the last axes of `(..., *shape)`.
+
+    `scale` and `bias` have that shape, and `affine=False` leaves them out.
+
+    >>> layer = jf.LayerNorm(2)
+    >>> layer(layer.init(0), [[2, 6], [30, 10]]).round(3).tolist()
+    [[-1.0, 1.0], [1.0, -1.0]]
+    """
+
+    affine: bool
+    eps: float
+
+    def __init__(
+        self, *shape: Any, activation: Activation = identity, affine: bool = True, eps: float = 1e-5
+    ) -> None:
+        self._take_arguments(shape, activation)
+        self.affine, self.eps = affine, eps
+        _check_number(self, "eps")
+
+    def setup(self, key: jax.Array, x: Any) -> Tree:
+        if not self.affine:
+            return {}
+        shape = self._resolved_shape(x)
+        return {"scale": ones32(key, shape), "bias": zeros32(key, shape)}
+
+    def forward(self, params: Tree, x: jax.Array) -> jax.Array:
+        check_input(self, x)
+        self._check_ends_in(x, params["scale"].shape if self.affine else self._resolved_shape(x))
+        wide = widened(x)
+        z = _standardise(wide, *_moments(wide, tuple(range(-len(self.shape), 0))), self.eps)
+        return _finish(self, params, z, x)
