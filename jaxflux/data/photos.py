@@ -1,0 +1,82 @@
+"""Decoding an image file into the upright RGB picture that a viewer shows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from .dataset import PathLike
+
+Size = int | tuple[int, int]
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    sides = np.repeat(size, 2) if np.ndim(size) == 0 else np.asarray(size)
+    if sides.shape != (2,) or sides.dtype.kind not in "iu" or sides.min() < 1:
+        raise ValueError(f"size must be a positive integer or (height, width), but is {size!r}")
+    return int(sides[0]), int(sides[1])
+
+
+def upright_size(path: PathLike) -> tuple[int, int]:
+    """`(height, width)`, from the file's header alone."""
+    with _opened(path) as image:
+        return image.size if _is_on_its_side(image) else (image.height, image.width)
+
+
+def decode(path: PathLike, size: tuple[int, int] | None = None, out: np.ndarray | None = None) -> np.ndarray:
+    """The picture as float32 `(height, width, 3)` in [0, 1], written to `out` if that is given."""
+    with _opened(path) as image:
+        if size:
+            # A JPEG decodes much faster at a fraction of its size; twice the target keeps the result sharp.
+            image.draft(None, (2 * max(size), 2 * max(size)))
+        ImageOps.exif_transpose(image, in_place=True)
+        picture, white = _plain(image)
+        if size and picture.size != size[::-1]:
+            picture = picture.resize(size[::-1], Image.Resampling.BILINEAR)
+        pixels = np.atleast_3d(np.asarray(picture))
+    return np.divide(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), white, out=out, dtype=np.float32)
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    """The image with its pixels not yet read. Any fault, then or later, names the file."""
+    with open(path, "rb") as file:
+        try:
+            with Image.open(file, formats=_FORMATS) as image:
+                if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise ValueError(
+                f"{path} is too large, with more than {Image.MAX_IMAGE_PIXELS:,} pixels; "
+                "shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS"
+            ) from None
+        except Image.UnidentifiedImageError:
+            raise ValueError(f"{path} is corrupt, or in none of the formats {', '.join(_FORMATS)}") from None
+        except (OSError, SyntaxError, ValueError, EOFError) as error:
+            raise ValueError(f"{path} can't be read as an image: {error}") from error
+
+
+def _is_on_its_side(image: Image.Image) -> bool:
+    # The base class's method, because PNG's own would decode all the pixels.
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    return orientation in _QUARTER_TURNS and image.format != "TIFF"  # A TIFF's size is upright already.
+
+
+def _plain(image: Image.Image) -> tuple[Image.Image, int]:
+    """An opaque grey or RGB picture, and the value that white has in it."""
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        # Pillow's conversion to RGB would clip 16-bit grey at 255, not scale it.
+        levels = np.asarray(image).astype(np.float32)
+        levels[levels == image.info.get("transparency", -1)] = 65535
+        return Image.fromarray(levels), 65535
+    if image.mode in ("I", "F"):
+        raise ValueError(
+            "its pixels are 32-bit or signed numbers, which have no fixed white; save it as a PNG"
+        )
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return (image if image.mode in ("RGB", "L") else image.convert("RGB")), 255
