@@ -16,7 +16,8 @@ from ..activation_functions import identity
 from ..arrays import Tree, as_array, as_key, float_dtype, is_float, map_arrays
 from ..descriptions import Description, is_builtin
 from ..trees import STATE, FixedState, in_state
-from .sizes import NoExample
+from .padded import Padded, cleared, without_lengths
+from .sizes import NoExample, SizeError
 
 __all__ = ["Layer"]
 
@@ -48,8 +49,16 @@ def _guarded(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any,
         state = params.get(STATE) if isinstance(params, dict) else None
         if state is not None:
             params = {**params, STATE: jax.lax.stop_gradient(state)}
+        training = training and not isinstance(state, FixedState)
         with full_precision():
-            return apply(layer, params, x, training=training and not isinstance(state, FixedState), key=key)
+            if isinstance(x, Padded) and layer.stepwise:
+                if is_float(x.x) and x.x.ndim == x.lengths.ndim + 1:
+                    raise SizeError(
+                        layer, f"expects Padded (batch, time, features), but got shape {x.x.shape}"
+                    )
+                y, params = apply(layer, params, x.x, training=training, key=key)
+                return cleared(Padded(y, x.lengths)), params
+            return apply(layer, params, x, training=training, key=key)
 
     @functools.partial(jax.jit, static_argnums=(0, 3))
     def compiled(layer: "Layer", params: Tree, x: Any, training: bool, key: Key) -> tuple[Any, Tree]:
@@ -64,6 +73,10 @@ def _guarded(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any,
     def guarded(
         layer: "Layer", params: Tree, x: Any = None, *, training: bool = False, key: Any = None
     ) -> tuple[Any, Tree]:
+        y, params = with_lengths(layer, params, x, training, key)
+        return without_lengths(y), params
+
+    def with_lengths(layer: "Layer", params: Tree, x: Any, training: bool, key: Any) -> tuple[Any, Tree]:
         if x is None or hasattr(params, "shape"):
             raise TypeError(
                 "a model holds no parameters, so they come first in each call: "
@@ -80,7 +93,15 @@ def _guarded(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any,
             params = jax.tree.map(lambda old, new: old if new is None else new, params, state)
         return y, params
 
+    vars(guarded)["with_lengths"] = with_lengths
     return guarded
+
+
+def apply_inside(
+    layer: "Layer", params: Tree, x: Any, training: bool = False, key: Key = None
+) -> tuple[Any, Tree]:
+    """`layer.apply` for a container: `Padded` outputs keep their lengths, for the next layer."""
+    return vars(type(layer).apply)["with_lengths"](layer, params, x, training, key)
 
 
 def compute_dtype(params: Tree) -> DTypeLike | None:
@@ -131,7 +152,8 @@ class Layer(Description):
         if example is None or isinstance(example, NoExample):
             return self.setup(key, NoExample(self))
         example = self.convert(placeholder(example), None)
-        params = self.setup(key, placeholder(example))
+        steps = example.x if isinstance(example, Padded) and self.stepwise else example
+        params = self.setup(key, placeholder(steps))
         if not self.children():
             output_example(self, params, example)
         return params
@@ -160,6 +182,11 @@ class Layer(Description):
         return not own or any(child.keeps_integers for child in self.children().values())
 
     @property
+    def stepwise(self) -> bool:
+        """Whether each step of a sequence is treated by itself, so that the layer needn't know `Padded`."""
+        return False
+
+    @property
     def mixes_samples(self) -> bool:
         """Whether, in training, one sample's output may depend on the others in its batch."""
         return not is_builtin(self) or any(child.mixes_samples for child in self.children().values())
@@ -168,7 +195,10 @@ class Layer(Description):
         """`x` as arrays, with floats in `dtype`. NumPy arrays stay on the host."""
         if type(x) is tuple:
             return tuple(self.convert(part, dtype) for part in x)
-        # Integers inside another container, such as the lengths of `Padded`, are never features.
+        if isinstance(x, Padded):
+            steps, lengths = cleared(x)
+            return Padded(self.convert(steps, dtype), lengths)
+        # Integers inside another container are never features.
         is_array = isinstance(x, list) or jax.tree_util.all_leaves([x])
         keep = self.keeps_integers or not is_array
         return map_arrays(lambda leaf: to_dtype(as_array(leaf), dtype, keep), x)
@@ -224,10 +254,10 @@ def output_example(layer: Layer, params: Tree, x: Any) -> Any:
     if is_builtin(layer):
         return placeholder(_builtin_output.eval_shape(layer, params, x))
     with inlined():
-        return placeholder(jax.eval_shape(lambda params, x: layer(params, x), params, x))
+        return placeholder(jax.eval_shape(lambda params, x: apply_inside(layer, params, x)[0], params, x))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _builtin_output(layer: Layer, params: Tree, x: Any) -> Any:
     with inlined():
-        return layer(params, x)
+        return apply_inside(layer, params, x)[0]

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..descriptions import by_value
+from ..descriptions import by_value, is_builtin
 from .base import Activation, Layer
 from .nesting import Container, Function, Name, as_layer, gather
+from .padded import Padded, over_steps
 from .sizes import SizeError
 
 __all__ = [
@@ -87,6 +88,8 @@ def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
     if isinstance(owner.connection, Layer):
         return run(list(owner.children())[-1], tuple(outputs) if len(outputs) > 1 else outputs[0])
     try:
+        if is_builtin(owner.connection) and all(isinstance(output, Padded) for output in outputs):
+            return over_steps(owner.connection, *outputs)
         return owner.connection(*outputs)
     except (TypeError, ValueError) as error:
         shapes = jax.tree.map(lambda output: list(output.shape), outputs)

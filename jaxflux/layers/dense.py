@@ -45,6 +45,10 @@ class Dense(Activated):
         super().__post_init__()
         check_sizes(self, "in_features", "out_features")
 
+    @property
+    def stepwise(self) -> bool:
+        return True
+
     def setup(self, key: jax.Array, x: Any) -> Tree:
         weight = self.initialiser(key, (input_size(self.in_features, x), self.out_features))
         return weight_and_bias(weight, self.out_features if self.bias else None)
@@ -123,6 +127,10 @@ class OverLastAxes(Activated):
             return self, None
         build: Any = type(self)
         return build(self.shape, **self.arguments()[1]), self.activation
+
+    @property
+    def stepwise(self) -> bool:
+        return len(self.shape) == 1
 
     def _resolved_shape(self, x: Any) -> tuple[int, ...]:
         """`shape`, with each `auto` taken from `x`."""

@@ -44,6 +44,10 @@ class _Dropout(Layer):
         keep = jax.random.bernoulli(key, np.float32(1 - self.p), shape)
         return self._drop(x, jnp.broadcast_to(keep, x.shape)), params
 
+    @property
+    def stepwise(self) -> bool:
+        return True
+
     def _mask_shape(self, x: jax.Array) -> tuple[int, ...]:
         return x.shape
 

@@ -16,6 +16,7 @@ from ..descriptions import renamed
 from ..initialisers import Initialiser
 from ._starts import randn32
 from .base import Layer
+from .padded import Padded, cleared
 from .sizes import Auto, Size, SizeError, check_input, check_sizes, input_size
 
 __all__ = ["Embedding", "EmbeddingBag"]
@@ -94,6 +95,10 @@ class Embedding(_Table):
         if self.padding_idx is not None and not isinstance(self.in_size, Auto):
             self._check_padding(self.in_size)
 
+    @property
+    def stepwise(self) -> bool:
+        return True
+
     def _check_padding(self, size: int) -> None:
         if not (isinstance(self.padding_idx, numbers.Integral) and 0 <= int(self.padding_idx) < size):
             raise ValueError(
@@ -109,7 +114,7 @@ class Embedding(_Table):
 
     def check_values(self, x: Any) -> None:
         for part in x if type(x) is tuple else (x,):
-            self._check_indices(part)
+            self._check_indices(cleared(part).x if isinstance(part, Padded) else part)
 
     def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
         self.check_values(x)

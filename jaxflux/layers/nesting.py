@@ -11,7 +11,8 @@ from ..activation_functions import PER_SAMPLE, identity
 from ..arrays import Tree
 from ..descriptions import as_code, by_value, is_builtin
 from ..trees import STATE
-from .base import Activation, Key, Layer, output_example
+from .base import Activation, Key, Layer, apply_inside, output_example
+from .padded import without_lengths
 from .sizes import NoExample, SizeError, describe_place
 
 Name = int | str
@@ -38,6 +39,10 @@ class Function(Layer):
     @property
     def keeps_integers(self) -> bool:
         return self.passes_on or not is_builtin(self.function)
+
+    @property
+    def stepwise(self) -> bool:
+        return self._is_activation
 
     @property
     def mixes_samples(self) -> bool:
@@ -147,11 +152,11 @@ class Apply(Children):
         layer = self._layers[name]
         title = label(layer) if isinstance(layer, Function) else type(layer).__name__
         with _at(name, layer) as place, jax.named_scope(f"{SCOPE_PREFIX}{name}:{title}"):
-            y, self._params[name] = layer.apply(
-                self._params[name], x, training=self._training, key=self._next_key(name)
+            y, self._params[name] = apply_inside(
+                layer, self._params[name], x, self._training, self._next_key(name)
             )
         if (outputs := recorded_outputs.get()) is not None:
-            outputs[place] = y
+            outputs[place] = without_lengths(y)
         return y
 
 

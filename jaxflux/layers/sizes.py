@@ -4,6 +4,7 @@ import numbers
 from typing import Any, NoReturn
 
 from ..descriptions import Description, as_code
+from .padded import Padded
 
 __all__ = ["SizeError", "auto"]
 
@@ -91,6 +92,11 @@ def _is_size(value: Any, name: str) -> bool:
 
 def check_input(layer: Any, x: Any, size: int | None = None, *, axes: tuple[str, ...] | None = None) -> None:
     """For `forward`: `x` is one array, with the named `axes` if given, and `size` entries on the last."""
+    if isinstance(x, Padded):
+        raise SizeError(
+            layer,
+            "would count the padding of Padded sequences: put jf.last_step or jf.mean_over_time before it",
+        )
     if not hasattr(x, "shape"):
         raise SizeError(layer, f"expects one array, but got a {type(x).__name__}")
     if axes is not None and x.ndim != len(axes):
