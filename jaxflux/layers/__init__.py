@@ -3,6 +3,7 @@
 from . import (
     attention,
     base,
+    cells,
     containers,
     convolution,
     dense,
@@ -10,6 +11,7 @@ from . import (
     embedding,
     inspection,
     normalisation,
+    padded,
     pooling,
     recurrent,
     reshaping,
@@ -18,6 +20,7 @@ from . import (
 )
 from .attention import *
 from .base import *
+from .cells import *
 from .containers import *
 from .convolution import *
 from .dense import *
@@ -25,6 +28,7 @@ from .dropout import *
 from .embedding import *
 from .inspection import *
 from .normalisation import *
+from .padded import *
 from .pooling import *
 from .recurrent import *
 from .reshaping import *
@@ -34,6 +38,7 @@ from .weightnorm import *
 __all__: list[str] = []
 __all__ += attention.__all__
 __all__ += base.__all__
+__all__ += cells.__all__
 __all__ += containers.__all__
 __all__ += convolution.__all__
 __all__ += dense.__all__
@@ -41,6 +46,7 @@ __all__ += dropout.__all__
 __all__ += embedding.__all__
 __all__ += inspection.__all__
 __all__ += normalisation.__all__
+__all__ += padded.__all__
 __all__ += pooling.__all__
 __all__ += recurrent.__all__
 __all__ += reshaping.__all__
