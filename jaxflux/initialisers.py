@@ -1,13 +1,217 @@
-"""Flux's weight initialisers."""
+"""Flux's weight initialisers. Each is `init(key, shape)`, and gives float32.
 
+A matrix is `(in, out)` and a kernel `(*kernel, in, out)`. Called with keywords alone, as in
+`glorot_uniform(gain=2)`, an initialiser gives the initialiser with those settings.
+"""
+
+import functools
+import inspect
+import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-__all__ = ["glorot_uniform"]
+from .arrays import as_key
 
-Initialiser = Callable[[jax.Array, tuple[int, ...]], jax.Array]
+__all__ = [
+    "glorot_normal",
+    "glorot_uniform",
+    "identity_init",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "lecun_normal",
+    "ones32",
+    "orthogonal",
+    "rand32",
+    "randn32",
+    "sparse_init",
+    "truncated_normal",
+    "zeros32",
+]
+
+Shape = tuple[int, ...]
+Initialiser = Callable[[jax.Array, Shape], jax.Array]
 
 
-def glorot_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jax.nn.initializers.glorot_uniform()(key, shape, "float32")
+def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `draw` take a seed for a key and a number for a shape, or its keywords alone."""
+
+    @functools.wraps(draw)
+    def initialiser(key: Any = None, shape: Any = None, **settings: Any) -> Any:
+        if key is None and shape is None:
+            inspect.signature(draw).bind(key, shape, **settings)
+            return functools.partial(initialiser, **settings) if settings else initialiser
+        if key is None or shape is None:
+            raise TypeError(f"{draw.__name__} takes a key and a shape, as in {draw.__name__}(0, (3, 4))")
+        sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+        return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)
+
+    return initialiser
+
+
+def _fans(shape: Shape) -> tuple[int, int]:
+    """How many inputs feed an output, and how many outputs an input feeds."""
+    *kernel, inputs, outputs = (1,) * (2 - len(shape)) + shape
+    return max(math.prod(kernel) * inputs, 1), max(math.prod(kernel) * outputs, 1)
+
+
+def _uniform(key: jax.Array, shape: Shape, bound: float) -> jax.Array:
+    return jax.random.uniform(key, shape, jnp.float32, -abs(bound), abs(bound))
+
+
+@_initialiser
+def glorot_uniform(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Array:
+    """Uniform within `±gain * sqrt(6 / (fan_in + fan_out))`. Most layers start with this.
+
+    >>> bool(abs(jf.glorot_uniform(0, (20, 4))).max() <= 0.5)
+    True
+    >>> jf.Dense(2, 3, init=jf.glorot_uniform(gain=2))
+    Dense(2, 3, init=partial(glorot_uniform, gain=2))
+    """
+    return _uniform(key, shape, gain * math.sqrt(6 / sum(_fans(shape))))
+
+
+@_initialiser
+def glorot_normal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Array:
+    """Normal with standard deviation `gain * sqrt(2 / (fan_in + fan_out))`.
+
+    >>> print(f"{jf.glorot_normal(0, (150, 50)).std():.2f}")
+    0.10
+    """
+    return randn32(key, shape) * (gain * math.sqrt(2 / sum(_fans(shape))))
+
+
+@_initialiser
+def kaiming_uniform(key: jax.Array, shape: Shape, *, gain: float = math.sqrt(2)) -> jax.Array:
+    """Uniform within `±gain * sqrt(3 / fan_in)`.
+
+    >>> bool(abs(jf.kaiming_uniform(0, (24, 4))).max() <= 0.5)
+    True
+    """
+    return _uniform(key, shape, gain * math.sqrt(3 / _fans(shape)[0]))
+
+
+@_initialiser
+def kaiming_normal(key: jax.Array, shape: Shape, *, gain: float = math.sqrt(2)) -> jax.Array:
+    """Normal with standard deviation `gain / sqrt(fan_in)`.
+
+    >>> print(f"{jf.kaiming_normal(0, (200, 50)).std():.2f}")
+    0.10
+    """
+    return randn32(key, shape) * (gain / math.sqrt(_fans(shape)[0]))
+
+
+@_initialiser
+def truncated_normal(
+    key: jax.Array, shape: Shape, *, mean: float = 0.0, std: float = 1.0, lo: float = -2.0, hi: float = 2.0
+) -> jax.Array:
+    """Normal with this `mean` and `std`, cut to the values in `[lo, hi]`. The bounds don't scale with `std`.
+
+    >>> bool(jf.truncated_normal(0, (100,), lo=0).min() >= 0)
+    True
+    """
+    if not (std > 0 and lo < hi):
+        raise ValueError(f"truncated_normal needs std > 0 and lo < hi, but got {std=}, {lo=} and {hi=}")
+    standard = jax.random.truncated_normal(key, (lo - mean) / std, (hi - mean) / std, shape, jnp.float32)
+    return jnp.clip(mean + std * standard, lo, hi)
+
+
+@_initialiser
+def lecun_normal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Array:
+    """`truncated_normal` with `std = gain / sqrt(fan_in)`.
+
+    >>> print(f"{jf.lecun_normal(0, (100, 50)).std():.2f}")
+    0.10
+    """
+    return truncated_normal(key, shape, std=gain / math.sqrt(_fans(shape)[0]))
+
+
+@_initialiser
+def orthogonal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Array:
+    """`gain` times a random matrix with orthonormal columns, or rows if those are fewer.
+
+    A kernel counts as the matrix `(prod(shape[:-1]), shape[-1])`, and a vector as one column.
+
+    >>> weight = jf.orthogonal(0, (5, 3))
+    >>> np.allclose(np.dot(weight.T, weight), np.eye(3), atol=1e-5)
+    True
+    """
+    matrix = shape if len(shape) > 1 else (math.prod(shape), 1)
+    return jax.nn.initializers.orthogonal(gain)(key, matrix, jnp.float32).reshape(shape)
+
+
+@_initialiser
+def sparse_init(key: jax.Array, shape: Shape, *, sparsity: float, std: float = 0.01) -> jax.Array:
+    """A normal `(in, out)` matrix in which each input has `ceil(sparsity * out)` zeros, at random places.
+
+    >>> (jf.sparse_init(0, (3, 10), sparsity=0.2) == 0).sum(axis=1).tolist()
+    [2, 2, 2]
+    """
+    if len(shape) != 2 or not 0 <= sparsity <= 1:
+        raise ValueError(f"sparse_init needs a matrix and 0 <= sparsity <= 1, but got {shape=}, {sparsity=}")
+    value_key, place_key = jax.random.split(key)
+    weight = (std * randn32(value_key, shape)).at[:, : math.ceil(sparsity * shape[1])].set(0)
+    return jax.random.permutation(place_key, weight, axis=1, independent=True)
+
+
+@_initialiser
+def identity_init(key: jax.Array, shape: Shape, *, gain: float = 1.0, shift: int | Shape = 0) -> np.ndarray:
+    """The weights with which a Dense or Conv layer gives `gain * x`. A vector, such as a bias, is zero.
+
+    `shift` rolls the result: a tuple along the leading axes, and a number along a matrix's outputs or a
+    kernel's first axis.
+
+    >>> jf.identity_init(0, (2, 3), shift=1).tolist()
+    [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
+    weight = np.zeros(shape, np.float32)
+    if len(shape) < 2:
+        return weight
+    weight[tuple((size - 1) // 2 for size in shape[:-2])] = gain * np.eye(*shape[-2:])
+    if isinstance(shift, tuple | list):
+        return np.roll(weight, shift, axis=tuple(range(len(shift))))
+    return np.roll(weight, shift, axis=1 if len(shape) == 2 else 0)
+
+
+@_initialiser
+def ones32(key: jax.Array, shape: Shape) -> np.ndarray:
+    """Ones.
+
+    >>> jf.ones32(0, (2,)).tolist()
+    [1.0, 1.0]
+    """
+    return np.ones(shape, np.float32)
+
+
+@_initialiser
+def zeros32(key: jax.Array, shape: Shape) -> np.ndarray:
+    """Zeros.
+
+    >>> jf.zeros32(0, (2,)).tolist()
+    [0.0, 0.0]
+    """
+    return np.zeros(shape, np.float32)
+
+
+@_initialiser
+def rand32(key: jax.Array, shape: Shape) -> jax.Array:
+    """Uniform in `[0, 1)`.
+
+    >>> print(f"{jf.rand32(0, (100, 50)).mean():.1f}")
+    0.5
+    """
+    return jax.random.uniform(key, shape, jnp.float32)
+
+
+@_initialiser
+def randn32(key: jax.Array, shape: Shape) -> jax.Array:
+    """Normal with mean 0 and standard deviation 1.
+
+    >>> print(f"{jf.randn32(0, (100, 50)).std():.1f}")
+    1.0
+    """
+    return jax.random.normal(key, shape, jnp.float32)

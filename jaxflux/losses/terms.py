@@ -1,0 +1,148 @@
+"""What losses and metrics share: checked inputs, integer classes, weights, and the final reduction.
+
+Shapes are checked always. Values are checked where they are concrete; a bad class that is traced gives NaN.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ..arrays import as_array
+
+Aggregate = Callable[[jax.Array], jax.Array]
+Axis = int | tuple[int, ...]
+Shape = tuple[int, ...]
+
+# Python's own `sum`, as a Flux user would write it, would reduce only the first axis.
+_SYNONYMS: dict[Any, Aggregate] = {sum: jnp.sum, max: jnp.max, min: jnp.min, np.mean: jnp.mean}
+
+
+def is_traced(*arrays: Any) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def as_floats(value: Any) -> jax.Array:
+    """`value` as a JAX array in float32, unless it is wider already."""
+    array = as_array(value)
+    return jnp.asarray(array, jnp.promote_types(jax.dtypes.canonicalize_dtype(array.dtype), jnp.float32))
+
+
+def require(valid: Callable[[Any], Any], values: Any, weights: Any, rule: str) -> None:
+    """Names the first of `values` that counts and isn't `valid`. Traced values can't be checked."""
+    if is_traced(values, weights):
+        return
+    values = np.asarray(values)
+    bad = ~valid(values) if weights is None else ~valid(values) & (np.asarray(weights) != 0)
+    if bad.any():
+        place = np.unravel_index(bad.argmax(), bad.shape)
+        where = f" at index {', '.join(map(str, place))}" if place else ""
+        raise ValueError(rule.format(f"{values[place]}{where}"))
+
+
+def aligned_weights(weights: Any, shape: Shape) -> Any:
+    """`weights` with axes of length 1 added on the right, to the rank of `shape`."""
+    if weights is None:
+        return None
+    weights = as_array(weights)
+    sizes = weights.shape + (1,) * (len(shape) - weights.ndim)
+    fits = all(size in (1, wanted) for size, wanted in zip(sizes, shape + (1,) * weights.ndim))
+    if not fits or (weights.ndim == 1 and weights.shape != shape[:1]):
+        raise ValueError(
+            f"weights of shape {weights.shape} don't fit terms of shape {shape}: "
+            f"they need its leading axes, such as {shape[:1]} for one weight a sample"
+        )
+    require(lambda w: (w >= 0) & (w < np.inf), weights, None, "weights must be finite and >= 0, but got {}")
+    return weights.reshape(sizes[: len(shape)])
+
+
+def shielded(values: jax.Array, weights: Any) -> jax.Array:
+    """`values` with no gradient where the weight is 0. Multiplying by that 0 would keep a NaN."""
+    return values if weights is None else jnp.where(weights != 0, values, jax.lax.stop_gradient(values))
+
+
+def mismatch(prediction: Shape, target: Shape, classes: Shape | None = None) -> ValueError:
+    """The error for a target that doesn't fit. `classes` is the shape that integer classes would have."""
+    squeezed = [size for size in target if size != 1]
+    if classes is not None and squeezed == [size for size in classes if size != 1]:
+        remedy = f"for integer classes, pass target.reshape{classes}"
+    elif squeezed == [size for size in prediction if size != 1]:
+        remedy = f"pass target.reshape{prediction}"
+        remedy += ", or target[:, None]" if len(target) == 1 and prediction == (*target, 1) else ""
+    elif target == prediction[::-1]:
+        remedy = "jaxflux puts the batch first, unlike Flux, so transpose the target"
+    else:
+        remedy = "give the target the prediction's shape"
+        remedy += "" if classes is None else f", or pass integer classes of shape {classes}"
+    return ValueError(
+        f"the prediction has shape {prediction} and the target {target}, and neither is broadcast: {remedy}"
+    )
+
+
+def paired(prediction: Any, target: Any, weights: Any) -> tuple[jax.Array, jax.Array, Any]:
+    """The inputs of a loss that has a term for each element."""
+    prediction, target = as_floats(prediction), as_array(target)
+    if prediction.shape != target.shape:
+        raise mismatch(prediction.shape, target.shape)
+    weights = aligned_weights(weights, prediction.shape)
+    dtype = (
+        jnp.promote_types(prediction.dtype, jnp.complex64) if jnp.iscomplexobj(target) else prediction.dtype
+    )
+    return shielded(prediction, weights), shielded(jnp.asarray(target, dtype), weights), weights
+
+
+def checked_classes(classes: Any, count: int, weights: Any) -> tuple[jax.Array, jax.Array]:
+    """`classes` as int32, and whether each is one of the `count` that there are."""
+
+    def valid(values: Any) -> Any:
+        in_range = (values >= 0) & (values <= count - 1)
+        return in_range & (values % 1 == 0) if jnp.issubdtype(values.dtype, jnp.floating) else in_range
+
+    if classes.dtype.itemsize < 4:
+        classes = classes.astype(np.float32 if jnp.issubdtype(classes.dtype, jnp.floating) else np.int32)
+    rule = f"the prediction has {count} classes, numbered 0 to {count - 1}, but the target has class {{}}"
+    require(valid, classes, weights, rule)
+    classes = jnp.asarray(classes)
+    return classes.astype(jnp.int32), valid(classes)
+
+
+def class_terms(
+    term: Callable[[jax.Array, jax.Array], jax.Array], prediction: Any, target: Any, weights: Any, axis: Axis
+) -> tuple[jax.Array, Any]:
+    """`term(prediction, distribution)` summed over the class axis, and the weights aligned with that."""
+    prediction, target = as_floats(prediction), as_array(target)
+    axes = normalize_axis_tuple(axis, prediction.ndim)
+    shape = tuple(size for position, size in enumerate(prediction.shape) if position not in axes)
+    weights = aligned_weights(weights, shape)
+    spread = None if weights is None else jnp.expand_dims(weights, axes)
+    prediction = shielded(prediction, spread)
+    if target.shape == prediction.shape:
+        return term(prediction, shielded(jnp.asarray(target, prediction.dtype), spread)).sum(axes), weights
+    if target.shape != shape or len(axes) != 1:
+        raise mismatch(prediction.shape, target.shape, shape if len(axes) == 1 else None)
+    classes, valid = checked_classes(target, prediction.shape[axes[0]], weights)
+    # Comparing with an iota fuses with its neighbours, where a gather and its scatter would not.
+    chosen = jnp.expand_dims(classes, axes) == jax.lax.broadcasted_iota(jnp.int32, prediction.shape, axes[0])
+    terms = jnp.where(chosen, term(prediction, chosen.astype(prediction.dtype)), 0)
+    return jnp.where(valid, terms.sum(axes), jnp.nan), weights
+
+
+def aggregate(terms: jax.Array, weights: Any, agg: Aggregate) -> jax.Array:
+    """`agg(weights * terms)`, where a mean is the weighted mean. `weights` are aligned, or None."""
+    agg = _SYNONYMS.get(agg, agg)
+    if weights is None:
+        return agg(terms)
+    weights = jnp.asarray(weights, terms.dtype)
+    weighted = weights * jnp.where(weights != 0, terms, 0)
+    if agg is not jnp.mean:
+        return agg(weighted)
+    total = weights.sum() * (terms.size // max(weights.size, 1))
+    return weighted.sum() / jnp.where(total == 0, 1, total)
+
+
+def epsilon(eps: float | None, values: jax.Array) -> float:
+    """`eps`, or by default the machine epsilon of `values`, as in Flux."""
+    return float(jnp.finfo(values.dtype).eps) if eps is None else eps

@@ -1,0 +1,11 @@
+"""Flux's optimisers: optax's update rules under Flux's names and defaults."""
+
+from . import base, modifiers, rules
+from .base import *
+from .modifiers import *
+from .rules import *
+
+__all__: list[str] = []
+__all__ += base.__all__
+__all__ += modifiers.__all__
+__all__ += rules.__all__

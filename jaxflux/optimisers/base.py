@@ -1,0 +1,90 @@
+"""The `Optimiser` protocol, and the checks on its settings."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from ..arrays import Tree
+from ..descriptions import Description
+
+__all__ = ["Optimiser"]
+
+Rate = Any  # a number, an optax schedule, or a traced scalar
+Pair = tuple[float, float]
+
+_Range = tuple[Callable[[float], bool], str]
+_NOT_NEGATIVE: _Range = (lambda value: 0 <= value < math.inf, "finite and at least 0")
+_POSITIVE: _Range = (lambda value: value > 0, "positive")
+_FRACTION: _Range = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+# A setting's name means the same in every optimiser.
+_RANGES = {
+    **dict.fromkeys(["learning_rate", "epsilon", "decay"], _NOT_NEGATIVE),
+    **dict.fromkeys(["delta", "omega", "p", "ell", "gamma"], _POSITIVE),
+    **dict.fromkeys(["rho", "beta"], _FRACTION),
+}
+_PAIRS = ("beta", "ell", "gamma")
+_SCHEDULES = ("learning_rate",)
+
+
+class Optimiser(Description):
+    """An optax transformation that compares by value and prints as the code that builds it.
+
+    A subclass lists its settings as fields, and writes `transformation`.
+
+    >>> optimizer = jf.Descent(0.5)
+    >>> params = {"w": jnp.ones(2)}
+    >>> updates, state = optimizer.update({"w": jnp.array([1.0, 2.0])}, optimizer.init(params), params)
+    >>> optax.apply_updates(params, updates)["w"].tolist()
+    [0.5, 0.0]
+    """
+
+    def __post_init__(self) -> None:
+        if not self._is_ours:
+            return
+        for name in [name for name in vars(self) if name in _RANGES]:
+            value = vars(self)[name]
+            if name in _PAIRS:
+                if not hasattr(value, "__len__") or len(value) != 2:
+                    raise ValueError(f"{type(self).__name__}: {name} must be two numbers, but is {value!r}")
+                vars(self)[name] = tuple(self._checked(name, entry) for entry in value)
+            elif not (name in _SCHEDULES and callable(value)):
+                vars(self)[name] = self._checked(name, value)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if isinstance(value, jax.core.Tracer) and not value.ndim:
+            return value
+        valid, wording = _RANGES[name]
+        if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf":
+            raise TypeError(f"{type(self).__name__}: {name} must be a number, but is {value!r}")
+        if not valid(float(value)):
+            raise ValueError(f"{type(self).__name__}: {name} must be {wording}, but is {value}")
+        return float(value)
+
+    @property
+    def _is_ours(self) -> bool:
+        return type(self).__module__.startswith("jaxflux.optimisers")
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether running on one flat vector of all parameters equals running on their tree."""
+        return self._is_ours
+
+    def transformation(self) -> optax.GradientTransformation:
+        """The optax transformation that this describes."""
+        raise NotImplementedError(f"{type(self).__name__} must define transformation(self)")
+
+    def init(self, params: Tree) -> Tree:
+        """The state before the first step."""
+        return self.transformation().init(params)
+
+    def update(self, updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        """From gradients, what `optax.apply_updates` adds to the parameters, and the next state."""
+        return optax.with_extra_args_support(self.transformation()).update(updates, state, params, **extra)
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        # An optax transformation unpacks as `init, update`.
+        return iter((self.init, self.update))
