@@ -16,6 +16,7 @@ from .dense import weight_and_bias
 from .sizes import Auto, Size, SizeError, check_sizes, input_size
 from .windows import (
     Pad,
+    Padding,
     SamePad,
     Sizes,
     check_fits,
@@ -81,16 +82,20 @@ class _Convolution(Activated):
         """The distance from the kernel's first tap to its last."""
         return tuple(d * (k - 1) for d, k in zip(self._dilations, self.kernel))
 
+    @property
+    def padding(self) -> Padding:
+        """`pad` as `(low, high)` for each axis."""
+        return padding(self.pad, same=self._reach)
+
     def _flipped(self, weight: jax.Array) -> jax.Array:
         return jnp.flip(weight, tuple(range(len(self.kernel))))
 
     def _correlate(self, x: jax.Array, weight: jax.Array, params: Tree, groups: int) -> jax.Array:
         check_image(self, x, len(self.kernel), weight.shape[-2] * groups)
-        pad = padding(self.pad, same=self._reach)
-        check_fits(self, x, tuple(reach + 1 for reach in self._reach), pad)
+        check_fits(self, x, tuple(reach + 1 for reach in self._reach), self.padding)
         bias = params["bias"] if self.bias else None
         return kernels.correlate(
-            x, weight, bias, stride=self._strides, pad=pad, dilation=self._dilations, groups=groups
+            x, weight, bias, stride=self._strides, pad=self.padding, dilation=self._dilations, groups=groups
         )
 
 
@@ -196,10 +201,14 @@ class ConvTranspose(_Grouped):
         )
         return self.activation(y)
 
-    def _margins(self, space: Sizes) -> tuple[tuple[int, int], ...]:
-        """The zeros round the spread-out input, over which the kernel then slides."""
+    @property
+    def padding(self) -> Padding:
         same = tuple(d * (k - s) for d, k, s in zip(self._dilations, self.kernel, self._strides))
-        options = zip(self._reach, padding(self.pad, same), per_axis(self.outpad, len(space)))
+        return padding(self.pad, same)
+
+    def _margins(self, space: Sizes) -> Padding:
+        """The zeros round the spread-out input, over which the kernel then slides."""
+        options = zip(self._reach, self.padding, per_axis(self.outpad, len(space)))
         margins = tuple((reach - low, reach - high + outpad) for reach, (low, high), outpad in options)
         out = [(n - 1) * s + 1 + sum(m) - r for n, s, m, r in zip(space, self._strides, margins, self._reach)]
         if min(out) < 1:

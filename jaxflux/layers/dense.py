@@ -10,8 +10,7 @@ from .. import kernels
 from ..activation_functions import identity
 from ..arrays import Tree
 from ..descriptions import renamed
-from ..initialisers import Initialiser, glorot_uniform
-from ._starts import ones32
+from ..initialisers import Initialiser, glorot_uniform, ones32
 from .base import Activated, Activation, Layer
 from .sizes import Auto, Size, SizeError, check_input, check_sizes, input_size
 

@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 from .. import kernels
 from ..arrays import Tree, as_array
 from ..descriptions import renamed
-from ..initialisers import Initialiser
-from ._starts import randn32
+from ..initialisers import Initialiser, randn32
 from .base import Layer
 from .padded import Padded, cleared
 from .sizes import Auto, Size, SizeError, check_input, check_sizes, input_size

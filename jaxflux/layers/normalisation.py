@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from ..activation_functions import identity
 from ..arrays import Tree
 from ..descriptions import renamed
-from ..initialisers import Initialiser
+from ..initialisers import Initialiser, ones32, zeros32
 from ..trees import STATE
-from ._starts import ones32, zeros32
 from .base import Activated, Activation, Key
 from .dense import OverLastAxes, scale_and_shift
 from .sizes import Auto, Size, SizeError, check_input, check_sizes, input_size
