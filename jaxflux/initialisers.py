@@ -159,7 +159,7 @@ def sparse_init(key: jax.Array, shape: Shape, *, sparsity: float, std: float = 0
 
 
 @_initialiser
-def identity_init(key: jax.Array, shape: Shape, *, gain: float = 1.0, shift: int | Shape = 0) -> np.ndarray:
+def identity_init(key: jax.Array, shape: Shape, *, gain: float = 1.0, shift: int | Shape = 0) -> jax.Array:
     """The weights with which a Dense or Conv layer gives `gain * x`. A vector, such as a bias, is zero.
 
     `shift` rolls the result: a tuple along the leading axes, and a number along a matrix's outputs or a
@@ -168,33 +168,34 @@ def identity_init(key: jax.Array, shape: Shape, *, gain: float = 1.0, shift: int
     >>> jf.identity_init(0, (2, 3), shift=1).tolist()
     [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
-    weight = np.zeros(shape, np.float32)
+    weight = jnp.zeros(shape, jnp.float32)
     if len(shape) < 2:
         return weight
-    weight[tuple((size - 1) // 2 for size in shape[:-2])] = gain * np.eye(*shape[-2:])
+    centre = tuple((size - 1) // 2 for size in shape[:-2])
+    weight = weight.at[centre].set(gain * jnp.eye(shape[-2], shape[-1], dtype=jnp.float32))
     if isinstance(shift, tuple | list):
-        return np.roll(weight, shift, axis=tuple(range(len(shift))))
-    return np.roll(weight, shift, axis=1 if len(shape) == 2 else 0)
+        return jnp.roll(weight, shift, axis=tuple(range(len(shift))))
+    return jnp.roll(weight, shift, axis=1 if len(shape) == 2 else 0)
 
 
 @_initialiser
-def ones32(key: jax.Array, shape: Shape) -> np.ndarray:
+def ones32(key: jax.Array, shape: Shape) -> jax.Array:
     """Ones.
 
     >>> jf.ones32(0, (2,)).tolist()
     [1.0, 1.0]
     """
-    return np.ones(shape, np.float32)
+    return jnp.ones(shape, jnp.float32)
 
 
 @_initialiser
-def zeros32(key: jax.Array, shape: Shape) -> np.ndarray:
+def zeros32(key: jax.Array, shape: Shape) -> jax.Array:
     """Zeros.
 
     >>> jf.zeros32(0, (2,)).tolist()
     [0.0, 0.0]
     """
-    return np.zeros(shape, np.float32)
+    return jnp.zeros(shape, jnp.float32)
 
 
 @_initialiser

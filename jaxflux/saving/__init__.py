@@ -1,0 +1,106 @@
+"""A model with its parameters or its whole `Run`, in one safetensors file that holds no code."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ..arrays import Tree
+from . import architecture, contents
+from .atomic import write_atomically
+from .fit import misfit
+
+__all__ = ["load", "save"]
+
+_FORMAT = "jaxflux"
+_VERSION = 1
+
+
+def save(path: str | os.PathLike[str], model: Any, params_or_run: Tree) -> None:
+    """Writes the model's architecture, and its parameters or a whole `Run`, to one safetensors file.
+
+    `path` holds the old file or the new one at every moment, even if the process is killed. `model` may be
+    None, for parameters that belong to no single model.
+
+    >>> import tempfile
+    >>> model = jf.Chain(jf.Dense(2, 3, jf.relu), jf.softmax)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jf.save(f"{folder}/net.safetensors", model, model.init(0))
+    ...     jf.load(f"{folder}/net.safetensors")[0]
+    Chain(Dense(2, 3, relu), softmax)
+    """
+    import safetensors.numpy
+
+    if not isinstance(path, str | os.PathLike) or not (model is None or callable(model)):
+        raise TypeError("save takes a path, the model (or None), and then its parameters or a Run")
+    if model is not None and (problem := misfit(model, contents.params_of(params_or_run))):
+        raise ValueError(f"{path} was not written, since the parameters don't fit the model: {problem}")
+    tree, tensors = contents.encode(params_or_run)
+    header = {
+        "format": _FORMAT,
+        "version": str(_VERSION),
+        "model": json.dumps(architecture.encode(model)),
+        "tree": json.dumps(tree),
+    }
+    write_atomically(Path(path).expanduser(), safetensors.numpy.save(tensors, header))
+
+
+def load(path: str | os.PathLike[str], model: Any = None) -> tuple[Any, Tree]:
+    """The model and the parameters or `Run` that `save` wrote. No code from the file is run.
+
+    A model with a lambda or a layer of your own can't be built from the file, so pass it as `model`. Its
+    architecture and the shapes of its parameters are checked against the file's.
+
+    >>> import tempfile
+    >>> model = jf.Chain(jf.Dense(2, 3), lambda x: x**2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     jf.save(f"{folder}/net.safetensors", model, model.init(0))
+    ...     model, params = jf.load(f"{folder}/net.safetensors", model)
+    >>> params[0]["weight"].shape
+    (2, 3)
+    """
+    if not (model is None or callable(model)):
+        raise TypeError(f"load takes a path and perhaps the model, but got a {type(model).__name__} for that")
+    header, tensors = _read(Path(path).expanduser())
+    try:
+        saved = json.loads(header["model"])
+        params_or_run = contents.decode(json.loads(header["tree"]), tensors)
+        if model is None:
+            model, difference = architecture.decode(saved), None
+        else:
+            difference = saved and architecture.difference(saved, architecture.encode(model))
+    except architecture.NeedsModel as error:
+        raise ValueError(
+            f"{path} holds a model with {error}, which is not one of jaxflux's layers or their functions. "
+            "Loading runs no code from a file, so build the model and pass it: jf.load(path, model)"
+        ) from None
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a damaged jaxflux header: {error!r}") from error
+    shapes = model is not None and misfit(model, contents.params_of(params_or_run))
+    if problems := [problem for problem in (difference, shapes) if problem]:
+        raise ValueError(f"{path} doesn't fit the model: {'; '.join(problems)}")
+    return model, params_or_run
+
+
+def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    import safetensors
+
+    # Python's own errors for a missing file or a folder name the path.
+    path.open("rb").close()
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = file.metadata() or {}
+            _check_format(path, header)
+            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, damaged or not a safetensors file: {error}") from None
+
+
+def _check_format(path: Path, header: dict[str, str]) -> None:
+    if header.get("format") != _FORMAT:
+        raise ValueError(f"{path} is a safetensors file, but jf.save didn't write it")
+    if header.get("version") != str(_VERSION):
+        raise ValueError(
+            f"{path} has format version {header.get('version')}, and this jaxflux reads version {_VERSION}: "
+            "upgrade jaxflux"
+        )

@@ -1,0 +1,137 @@
+"""Parameters or a `Run` as JSON data for the structure, and named arrays for the numbers."""
+
+import collections
+import dataclasses
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from ..arrays import Tree
+from .architecture import Json, encode_plain
+
+# The fields of a `Run` that load as JAX arrays; the others are the host's records.
+_ON_DEVICE = ("params", "opt_state", "best_params")
+# safetensors has a name for each of these. Any other dtype is stored as its bytes.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+def _run_type() -> Any:
+    # Training imports this package for its checkpoints.
+    from ..training.run import Run
+
+    return Run
+
+
+def params_of(params_or_run: Tree) -> Tree:
+    return params_or_run.params if isinstance(params_or_run, _run_type()) else params_or_run
+
+
+def encode(tree: Tree) -> tuple[Json, dict[str, np.ndarray]]:
+    """The structure, and its arrays under names such as `params/0/weight`."""
+    tensors: dict[str, np.ndarray] = {}
+    run_type = _run_type()
+
+    def fields(node: Any, names: Any, prefix: str) -> dict[str, Json]:
+        return {name: visit(getattr(node, name), prefix + name) for name in names}
+
+    def visit(node: Any, path: str) -> Json:
+        if isinstance(node, jax.Array | np.ndarray | np.generic):
+            while path in tensors:
+                path += "'"
+            tensors[path], details = _to_tensor(node, path)
+            return {"array": path, **details}
+        if node is None or isinstance(node, bool | int | float | str):
+            return encode_plain(node)
+        if isinstance(node, run_type):
+            return {"run": fields(node, [field.name for field in dataclasses.fields(node)], "")}
+        if isinstance(node, tuple) and hasattr(node, "_fields"):
+            kind = {"namedtuple": type(node).__name__, "module": type(node).__module__}
+            return {**kind, "fields": fields(node, node._fields, f"{path}/")}
+        if isinstance(node, tuple | list):
+            entries = [visit(entry, f"{path}/{position}") for position, entry in enumerate(node)]
+            return {"tuple" if isinstance(node, tuple) else "list": entries}
+        if isinstance(node, Mapping):
+            items = [[visit(key, path), visit(entry, f"{path}/{key}")] for key, entry in node.items()]
+            return {"ordered" if isinstance(node, collections.OrderedDict) else "dict": items}
+        raise TypeError(
+            f"can't save the {type(node).__name__} at {path}: "
+            "a file holds arrays, numbers and text, in tuples, named tuples, lists and dicts"
+        )
+
+    return visit(tree, "params"), tensors
+
+
+def _to_tensor(array: Any, path: str) -> tuple[np.ndarray, dict[str, Any]]:
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return np.asarray(jax.random.key_data(array), order="C"), {"key": str(jax.random.key_impl(array))}
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(f"can't save the array at {path}: it holds {array.dtype} and not numbers")
+    # safetensors writes an array's memory as it lies.
+    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    if array.dtype.name in _NATIVE:
+        return array, {}
+    return array.reshape(-1).view(np.uint8), {"dtype": array.dtype.name, "shape": array.shape}
+
+
+def decode(node: Json, tensors: dict[str, np.ndarray], on_device: bool = True) -> Tree:
+    visit = functools.partial(decode, tensors=tensors, on_device=on_device)
+    match node:
+        case None | bool() | int() | float() | str():
+            return node
+        case {"float": text}:
+            return float(text)
+        case {"array": name}:
+            return _from_tensor(tensors[name], node, on_device)
+        case {"tuple": entries}:
+            return tuple(map(visit, entries))
+        case {"list": entries}:
+            return list(map(visit, entries))
+        case {"dict": items}:
+            return {visit(key): visit(entry) for key, entry in items}
+        case {"ordered": items}:
+            return collections.OrderedDict(visit({"dict": items}))
+        case {"namedtuple": name, "module": module, "fields": fields}:
+            return _named_tuple(module, name, tuple(fields))._make(map(visit, fields.values()))
+        case {"run": fields}:
+            return _run_type()(**{name: decode(v, tensors, name in _ON_DEVICE) for name, v in fields.items()})
+    raise ValueError(f"unknown entry {node}")
+
+
+def _from_tensor(tensor: np.ndarray, details: dict[str, Any], on_device: bool) -> Any:
+    if "key" in details:
+        return jax.random.wrap_key_data(jnp.asarray(tensor), impl=details["key"])
+    if "dtype" in details:
+        tensor = tensor.view(details["dtype"]).reshape(details["shape"])
+    # Unless JAX is in 64-bit mode it would round a 64-bit array, so that stays NumPy's.
+    if on_device and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype:
+        return jax.device_put(tensor)
+    return tensor
+
+
+def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
+    """optax's or jaxflux's class of that name, or else a stand-in. Nothing is imported."""
+    if module.partition(".")[0] in ("optax", "jaxflux"):
+        # optax's public name outlasts a move between its modules.
+        for home in (sys.modules.get(module, optax), optax):
+            found = vars(home).get(name)
+            if (
+                isinstance(found, type)
+                and issubclass(found, tuple)
+                and getattr(found, "_fields", 0) == fields
+            ):
+                return found
+    return _stand_in(name, fields)
+
+
+@functools.cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> type:
+    """One class for each name, so that two loaded trees have the same structure."""
+    return collections.namedtuple(name, fields)
