@@ -74,7 +74,7 @@ def experiment(**published: float) -> Callable[[Callable[..., Metrics]], Callabl
             report.out.mkdir(parents=True, exist_ok=True)
             start = time.perf_counter()
             with jax.default_device(report.device):
-                metrics = jax.tree.map(lambda value: np.asarray(value).tolist(), science(report, **settings))
+                metrics = _plain(science(report, **settings))
             _save(report, metrics, settings, time.perf_counter() - start)
             print(f"\n{_as_text(_rows(metrics, published))}\n\nSaved in {report.out}")
             return metrics
@@ -142,6 +142,13 @@ def _find_device(kind: str | None) -> Any:
         return movers[kind](np.zeros(())).device
     except RuntimeError as error:
         raise ValueError(str(error)) from None
+
+
+def _plain(value: Any) -> Any:
+    """`value` with Python's own numbers and lists in place of arrays."""
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
+    return np.asarray(value).tolist()
 
 
 def _save(report: Report, metrics: Metrics, settings: dict[str, Any], seconds: float) -> None:

@@ -54,7 +54,7 @@ def network(model: Any, params: Tree, example: Any = None, *, ax: Axes | None = 
         columns.append(_column(x))
 
     ax = axes_or_new(ax, (max(6, 1.7 * len(columns)), 4.5))
-    reach = max(2, *(column.heights.max() + 0.5 for column in columns))
+    reach = max(1.5, *(column.heights.max() + 0.5 for column in columns))
     for place, ((layer, own), left, right) in enumerate(zip(stages, columns, columns[1:])):
         weight = _matrix(own)
         if (
@@ -66,6 +66,8 @@ def network(model: Any, params: Tree, example: Any = None, *, ax: Axes | None = 
             _draw_weights(ax, place, weight, left, right)
             ax.text(place + 0.5, reach, _title(layer, 22, 3), ha="center", va="bottom", size="small")
         else:
+            for column, start in ((left, place), (right, place + 0.75)):
+                ax.plot([start, start + 0.25], np.tile(column.heights, (2, 1)), color="0.6", linewidth=1)
             ax.add_patch(Rectangle((place + 0.25, -reach), 0.5, 2 * reach, fc="0.94", ec="0.6"))
             ax.text(place + 0.5, 0, _title(layer, 44, 4), ha="center", va="center", size="small", rotation=90)
     for place, column in enumerate(columns):
