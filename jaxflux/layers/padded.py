@@ -34,14 +34,14 @@ class Padded(NamedTuple):
         """`(N, time)`: True at the real steps."""
         return _real_steps(self, jnp)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             "Padded sequences are not an array, because the padding must not count. Use jf.last_step or "
             "jf.mean_over_time, or work with their .x, .lengths and .mask"
         )
 
-    # A tuple would repeat or join itself here.
-    __add__ = __mul__ = __rmul__ = _refuse
+    # A tuple would join, repeat or stack itself here.
+    __add__ = __mul__ = __rmul__ = __array__ = _refuse
 
     def __getitem__(self, index: Any) -> Any:
         return self._refuse() if isinstance(index, tuple) else tuple.__getitem__(self, index)
