@@ -69,6 +69,10 @@ class Description(metaclass=_FrozenAfterInit):
         fields = vars(self)["_fields"]
         return {**fields, "_fields": fields}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Description":
+        # A copy of a compiled function, such as `tanh`, would no longer equal the original.
+        return self
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Description) and self._value == other._value)
 
