@@ -137,7 +137,7 @@ class Apply(Children):
     """`run(name, x)` gives that layer's output, and keeps its new statistics."""
 
     def __init__(self, parent: Layer, params: Tree, training: bool, key: Key) -> None:
-        super().__init__(parent, key if training else None)
+        super().__init__(parent, key)
         given = params if isinstance(params, dict) else dict(enumerate(params))
         if given.keys() != self._layers.keys():
             raise SizeError(
