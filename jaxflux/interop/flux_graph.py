@@ -76,13 +76,10 @@ def take_apart(step: Step, steps: list[Step]) -> Tree:
         return join(add, *(run(name, x) for name in children))
     if isinstance(layer, SkipConnection):
         return join(layer.connection, run("layers", x), x)
-    names, inputs = list(children)[: len(layer)], x if type(x) is tuple else (x,)
-    count = max(len(names), len(inputs))
-    pairs = zip(names * (count // len(names)), inputs * (count // len(inputs)))
     if isinstance(layer, Parallel):
-        return join(layer.connection, *(run(name, part) for name, part in pairs))
+        return join(layer.connection, *(run(name, part) for name, part in layer.entries(x)))
     outputs: list[Tree] = []
-    for name, part in pairs:
+    for name, part in zip(children, x if type(x) is tuple else (x,) * len(layer)):
         outputs.append(run(name, join(layer.connection, outputs[-1], part) if outputs else part))
     return tuple(outputs)
 

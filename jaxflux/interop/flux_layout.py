@@ -73,7 +73,7 @@ def sample_axes(julia: np.ndarray, rank: int, layout: str) -> np.ndarray:
 
 
 def _is_opaque(step: Step) -> bool:
-    """Whether the step is a function, or a user's layer without parameters, which only running it explains."""
+    """Whether only running the step explains it: a function, or a user's layer without parameters."""
     own = type(step.layer).__module__.startswith("jaxflux.layers")
     return isinstance(step.layer, Function) or not (own or jax.tree.leaves(step.params))
 
@@ -85,8 +85,8 @@ def find_layouts(steps: list[Step]) -> Facts:
         for signal in step.inputs + step.outputs:
             if layout and len(signal.shape) > 2 and not layouts.settle(signal, layout):
                 raise step.refusal(
-                    f"can't do what Flux's does. Of its input {signal.shape}, Flux's would read another axis, "
-                    f"as it takes the layout {layout!r}, and the layers before it give {layouts.get(signal)!r}"
+                    f"reads another axis of its input {signal.shape} than Flux's would: it takes the "
+                    f"layout {layout!r}, and other layers need that array as {layouts.get(signal)!r}"
                 )
     # A function keeps the layout, unless the layers on its two sides differ: then Flux's permuted axes.
     for step in steps:

@@ -86,7 +86,9 @@ def _guarded(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any,
         if _inlined.get() or not is_builtin(layer):
             x = jax.tree.map(jnp.asarray, layer.convert(x, compute_dtype(params)))
             return traced(layer, params, x, training, key)
-        if not isinstance(x, jax.Array):
+        if isinstance(x, jax.Array):
+            layer.check_values(x)
+        else:
             x = layer.convert(x, compute_dtype(params))
         y, state = compiled(layer, params, x, bool(training), key)
         if training:
@@ -151,7 +153,7 @@ class Layer(Description):
         key = as_key(seed_or_key)
         if example is None or isinstance(example, NoExample):
             return self.setup(key, NoExample(self))
-        example = self.convert(placeholder(example), None)
+        example = self.convert(example if isinstance(example, list) else placeholder(example), None)
         steps = example.x if isinstance(example, Padded) and self.stepwise else example
         params = self.setup(key, placeholder(steps))
         if not self.children():
@@ -191,13 +193,20 @@ class Layer(Description):
         """Whether, in training, one sample's output may depend on the others in its batch."""
         return not is_builtin(self) or any(child.mixes_samples for child in self.children().values())
 
+    def check_values(self, x: Any) -> None:
+        """Refuses values that compiled code couldn't report, such as an index out of range. Skips tracers."""
+
     def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
-        """`x` as arrays, with floats in `dtype`. NumPy arrays stay on the host."""
+        """`x` checked and as arrays, with floats in `dtype`. NumPy arrays stay on the host."""
+        self.check_values(x)
+        return self._as_arrays(x, dtype)
+
+    def _as_arrays(self, x: Any, dtype: DTypeLike | None) -> Any:
         if type(x) is tuple:
-            return tuple(self.convert(part, dtype) for part in x)
+            return tuple(self._as_arrays(part, dtype) for part in x)
         if isinstance(x, Padded):
             steps, lengths = cleared(x)
-            return Padded(self.convert(steps, dtype), lengths)
+            return Padded(self._as_arrays(steps, dtype), lengths)
         # Integers inside another container are never features.
         is_array = isinstance(x, list) or jax.tree_util.all_leaves([x])
         keep = self.keeps_integers or not is_array
@@ -211,7 +220,7 @@ def to_dtype(array: Any, dtype: DTypeLike | None, keep_integers: bool) -> Any:
     elif jnp.issubdtype(array.dtype, jnp.complexfloating) or (keep_integers and array.dtype == bool):
         return array
     elif keep_integers:
-        target = jax.dtypes.canonicalize_dtype(np.promote_types(array.dtype, np.int32))
+        target = jax.dtypes.canonicalize_dtype(np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
     else:
         target = np.dtype(np.float32 if dtype is None else dtype)
     if array.dtype == target:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from ..descriptions import by_value, is_builtin
 from .base import Activation, Layer
@@ -156,6 +157,17 @@ class Chain(_Series):
             x = run(name, x)
         return x
 
+    def entries(self, x: Any) -> list[tuple[Name, Any]]:
+        children = self.children().items()
+        return [(name, x) for name, c in children if not (isinstance(c, Function) and c.passes_on)][:1]
+
+    def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
+        if isinstance(x, list) and self.keeps_integers and isinstance(self[0], Layer):
+            # The first layer may read a list in its own way, as EmbeddingBag does.
+            self.check_values(x)
+            return self[0].convert(x, dtype)
+        return super().convert(x, dtype)
+
     def split_activation(self) -> tuple[Layer, Activation | None]:
         if not self.layers or type(self) is not Chain:
             return self, None
@@ -199,6 +211,9 @@ class Parallel(_Connected):
     """
 
     def wire(self, run: Run, x: Any) -> Any:
+        return _connect(self, run, [run(name, part) for name, part in self.entries(x)])
+
+    def entries(self, x: Any) -> list[tuple[Name, Any]]:
         names, inputs = self._keys(), x if type(x) is tuple else (x,)
         if len(names) == 1:
             names *= len(inputs)
@@ -206,7 +221,7 @@ class Parallel(_Connected):
             inputs *= len(names)
         elif len(inputs) != len(names):
             raise SizeError(self, f"expects 1 or {len(names)} inputs, but got {len(inputs)}")
-        return _connect(self, run, [run(name, part) for name, part in zip(names, inputs)])
+        return list(zip(names, inputs))
 
 
 class PairwiseFusion(_Connected):
@@ -227,6 +242,9 @@ class PairwiseFusion(_Connected):
         for name, part in zip(self._keys(), inputs):
             outputs.append(run(name, _connect(self, run, [outputs[-1], part]) if outputs else part))
         return tuple(outputs)
+
+    def entries(self, x: Any) -> list[tuple[Name, Any]]:
+        return list(zip(self._keys()[:1], x if type(x) is tuple else (x,)))
 
 
 class Maxout(_Series):
@@ -253,6 +271,9 @@ class Maxout(_Series):
             raise SizeError(self, f"needs outputs of one shape, but its layers give {sorted(shapes)}")
         return functools.reduce(jnp.maximum, outputs)
 
+    def entries(self, x: Any) -> list[tuple[Name, Any]]:
+        return [(name, x) for name in self._keys()]
+
 
 class SkipConnection(Container):
     """A shortcut round a layer: `connection(layers(x), x)`. The parameters are `{"layers": ...}`.
@@ -274,3 +295,6 @@ class SkipConnection(Container):
 
     def wire(self, run: Run, x: Any) -> Any:
         return _connect(self, run, [run("layers", x), x])
+
+    def entries(self, x: Any) -> list[tuple[Name, Any]]:
+        return [("layers", x)]

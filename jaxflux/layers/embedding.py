@@ -52,9 +52,13 @@ class _Table(Layer):
         return True
 
     def _check_indices(self, x: Any) -> None:
-        if isinstance(x, jax.core.Tracer) or isinstance(self.in_size, Auto):
+        if (
+            isinstance(self.in_size, Auto)
+            or isinstance(x, tuple)
+            or isinstance(x := as_array(x), jax.core.Tracer)
+        ):
             return
-        x = np.asarray(as_array(x))
+        x = np.asarray(x)
         last = self.in_size - 1 if _is_index(x) else 1
         if x.size and (x.min() < 0 or x.max() > last):
             at = tuple(np.argwhere((x < 0) | (x > last))[0].tolist())
@@ -115,10 +119,6 @@ class Embedding(_Table):
         for part in x if type(x) is tuple else (x,):
             self._check_indices(cleared(part).x if isinstance(part, Padded) else part)
 
-    def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
-        self.check_values(x)
-        return super().convert(x, dtype)
-
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         weight = params["weight"]
         check_input(self, x)
@@ -170,9 +170,7 @@ class EmbeddingBag(_Table):
                 )
 
     def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
-        x = _with_offsets(x)
-        self.check_values(x)
-        return super().convert(x, dtype)
+        return super().convert(_with_offsets(x), dtype)
 
     def forward(self, params: Tree, x: Any) -> jax.Array:
         if type(x) is tuple:

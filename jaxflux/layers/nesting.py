@@ -167,6 +167,17 @@ class Container(Layer):
         """The output, where `run(name, x)` is the output of that child."""
         raise NotImplementedError
 
+    def entries(self, x: Any) -> list[tuple[Name, Any]]:
+        """The children that get the values of `x` unchanged, each with its part of `x`."""
+        return []
+
+    def check_values(self, x: Any) -> None:
+        if self.keeps_integers:
+            children = self.children()
+            for name, part in self.entries(x):
+                with _at(name, children[name]):
+                    children[name].check_values(part)
+
     def setup(self, key: jax.Array, x: Any) -> Tree:
         run = Setup(self, key)
         if isinstance(x, NoExample):

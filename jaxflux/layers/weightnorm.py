@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree
-from ..trees import STATE
 from .base import Activation, Key, Layer
 from .dense import Bilinear
 from .nesting import Apply, Container, Setup
@@ -43,14 +42,17 @@ class WeightNorm(Container):
     def children(self) -> dict[Any, Layer]:
         return {"layer": self.layer}
 
+    def entries(self, x: Any) -> list[tuple[Any, Any]]:
+        return [("layer", x)]
+
     def setup(self, key: jax.Array, x: Any) -> Tree:
         run = Setup(self, key)
         run("layer", x)
         params = run.params["layer"]
         names = [n for n in params if hasattr(params[n], "shape")] if isinstance(params, dict) else []
-        if self.which not in names or self.which == STATE:
+        if self.which not in names:
             raise ValueError(f"WeightNorm: {self.layer} has the arrays {names}, and no {self.which!r}")
-        weight = params[self.which]
+        weight = jnp.asarray(params[self.which])
         gain = self._norm(weight).astype(weight.dtype)
         return {"layer": {**params, self.which: weight / gain}, "gain": gain}
 

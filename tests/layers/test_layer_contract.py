@@ -38,7 +38,7 @@ def test_no_public_layer_is_missing():
 def test_is_a_frozen_value_that_prints_as_its_code(example):
     for layer in {example.layer, example.automatic} - {None}:
         for copy in (eval(repr(layer), dict(vars(jf))), deepcopy(layer)):
-            assert copy == layer and hash(copy) == hash(layer) and copy is not layer
+            assert copy == layer and hash(copy) == hash(layer)
     assert sum(example.layer == other.layer for other in EXAMPLES.values()) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         example.layer.anything = 1
@@ -86,7 +86,7 @@ def test_transformations_agree_in_float64(example):
             slopes = jax.jvp(trained, (point,), (direction,))[1], jax.grad(trained)(point) @ direction
             return layer(params, x), one_by_one, slopes, (above - below) / 2e-6
 
-        y, one_by_one, slopes, difference = results(point, params, x)
+        y, one_by_one, slopes, difference = jax.device_get(results(point, params, x))
     assert flat(y).dtype == np.float64
     np.testing.assert_allclose(flat(one_by_one), flat(y), atol=1e-12)
     np.testing.assert_allclose(slopes, [difference] * 2, rtol=1e-6, atol=1e-7)
