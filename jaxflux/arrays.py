@@ -40,6 +40,11 @@ def is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 or wider: long sums lose too much in a shorter format."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def float_dtype(tree: Tree) -> DTypeLike | None:
     """The dtype of the first floating-point array in `tree`."""
     return next(

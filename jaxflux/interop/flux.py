@@ -1,5 +1,6 @@
 """Parameters from a model that was trained in Flux."""
 
+import os
 from typing import Any
 
 import jax
@@ -32,6 +33,8 @@ def params_from_flux(model: Any, state: Tree, example: Any, *, layout: str | Non
     """
     if layout not in (None, *LAYOUTS):
         raise ValueError(f"layout must be one of {LAYOUTS}, but is {layout!r}")
+    if isinstance(state, str | os.PathLike):
+        raise TypeError("the state must be a tree: read the file with jf.interop.read_flux_state(path)")
     model = as_layer(model)
     example = placeholder(without_lengths(model.convert(example, None)))
     shapes = jax.eval_shape(lambda: model.init(0, example))

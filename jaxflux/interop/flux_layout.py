@@ -108,7 +108,7 @@ def _layout_taken(step: Step) -> str | None:
         return None
     shape, rank = step.inputs[0].shape, len(layer.shape)
     ours = [size if isinstance(size, int) else n for size, n in zip(layer.shape, shape[-rank:])]
-    julia = np.broadcast_to(0, state.get("size") or np.shape(state.get("scale")))
+    julia = np.broadcast_to(0, state.get("size") or np.shape(state.get("scale", 0)))
     rank = max(len(shape) - 1, rank)
     fitting = [l for l in LAYOUTS if sample_axes(julia, rank, l).shape == (*[1] * (rank - len(ours)), *ours)]
     return fitting[0] if len(fitting) == 1 else None

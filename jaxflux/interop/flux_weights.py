@@ -43,7 +43,7 @@ def layer_params(step: Step, arrangement: Arrangement) -> Tree:
     _check_settings(step)
     params = _translate(step, arrangement)
     found, used = len(arrays_in(step.state)), len(jax.tree.leaves(params))
-    if found != used:
+    if found > used:
         raise step.refusal(f"has {used} arrays, but Flux's has {found}: it {describe(step.state)}")
     return params
 

@@ -97,6 +97,7 @@ class Embedding(_Table):
         super().__post_init__()
         if self.padding_idx is not None and not isinstance(self.in_size, Auto):
             self._check_padding(self.in_size)
+            self.padding_idx = int(self.padding_idx)
 
     @property
     def stepwise(self) -> bool:
@@ -205,7 +206,9 @@ def _with_offsets(x: Any) -> Any:
     if not (isinstance(x, list) and all(isinstance(bag, list) or np.ndim(bag) for bag in x)):
         return x
     lengths = [len(bag) for bag in x]
-    if len(set(lengths)) < 2:
+    if not any(lengths):
+        return np.zeros((len(x), 0), np.int32)
+    if len(set(lengths)) == 1:
         return x
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
     xp: Any = jnp if traced else np

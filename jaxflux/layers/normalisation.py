@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..activation_functions import identity
-from ..arrays import Tree
+from ..arrays import Tree, widened
 from ..descriptions import renamed
 from ..initialisers import Initialiser, ones32, zeros32
 from ..trees import STATE
@@ -20,11 +20,6 @@ from .windows import check_image
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm"]
 
 Axes = tuple[int, ...]
-
-
-def widened(x: jax.Array) -> jax.Array:
-    """`x` in float32 or wider: sums of squares lose too much in a shorter format."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def _moments(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 import jax
 
 from .. import kernels
-from ..arrays import Tree
+from ..arrays import Tree, widened
 from .base import Layer
 from .sizes import SizeError
 from .windows import (
@@ -21,6 +21,10 @@ from .windows import (
 )
 
 __all__ = ["AdaptiveMaxPool", "AdaptiveMeanPool", "GlobalMaxPool", "GlobalMeanPool", "MaxPool", "MeanPool"]
+
+
+def _mean_pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding) -> jax.Array:
+    return kernels.mean_pool(widened(x), window, stride, pad).astype(x.dtype)
 
 
 class _Pool(Layer):
@@ -64,7 +68,7 @@ class MeanPool(_Pool):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return kernels.mean_pool(x, *self._windows(x))
+        return _mean_pool(x, *self._windows(x))
 
 
 class _AdaptivePool(Layer):
@@ -101,7 +105,7 @@ class AdaptiveMeanPool(_AdaptivePool):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return kernels.mean_pool(x, *self._windows(x))
+        return _mean_pool(x, *self._windows(x))
 
 
 class GlobalMaxPool(Layer):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..arrays import Tree, as_array
 from .base import Layer
-from .sizes import SizeError, check_sizes
+from .sizes import SizeError, check_input, check_sizes
 from .windows import Sizes, check_image
 
 __all__ = ["PixelShuffle", "Upsample", "flatten"]
@@ -25,7 +25,8 @@ def flatten(x: jax.Array) -> jax.Array:
     >>> jf.flatten(np.zeros((5, 4, 3, 2))).shape
     (5, 24)
     """
-    x = as_array(x)
+    x = x if isinstance(x, tuple) else as_array(x)
+    check_input(flatten, x)
     if not x.ndim:
         raise SizeError(flatten, "expects an input with a batch axis, but got a scalar")
     return x.reshape(len(x), math.prod(x.shape[1:]))
@@ -74,6 +75,8 @@ class Upsample(Layer):
             check_sizes(self, "scale")
         elif not all(isinstance(s, numbers.Real) and 0 < float(s) < math.inf for s in np.ravel(self.scale)):
             raise ValueError(f"Upsample: scale must be a positive number, but is {self.scale!r}")
+        else:
+            self.scale = np.asarray(self.scale).tolist()
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         _, kwargs = super().arguments()

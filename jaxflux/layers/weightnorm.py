@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree
+from ..arrays import Tree, widened
 from .base import Activation, Key, Layer
 from .dense import Bilinear
 from .nesting import Apply, Container, Setup
-from .normalisation import widened
 
 __all__ = ["WeightNorm", "remove_weight_norms"]
 

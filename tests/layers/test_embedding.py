@@ -61,14 +61,14 @@ def test_the_vocabulary_is_not_guessed_from_indices():
 
 
 @given(
-    st.lists(st.lists(st.integers(0, 4), max_size=4), min_size=1, max_size=4).filter(any),
+    st.lists(st.lists(st.integers(0, 4), max_size=4), min_size=1, max_size=4),
     st.sampled_from([np.mean, np.sum, np.max, np.min]),
 )
 def test_bags_as_lists_and_as_offsets(bags, reduction):
     layer = jf.EmbeddingBag(5, 3, reduction)
     wanted = [reduction(WEIGHT[bag], axis=0) if bag else np.zeros(3) for bag in bags]
     offsets = np.cumsum([0] + [len(bag) for bag in bags[:-1]])
-    for x in bags, (sum(bags, []), offsets):
+    for x in bags, (np.array(sum(bags, []), int), offsets):
         np.testing.assert_allclose(layer(PARAMS, x), wanted, atol=1e-6)
 
 

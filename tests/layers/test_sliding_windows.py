@@ -112,6 +112,21 @@ def test_adaptive_and_global_pools(space, size):
     np.testing.assert_allclose(jf.GlobalMeanPool()({}, x), x.mean(axes, keepdims=True), atol=1e-6)
 
 
+@pytest.mark.parametrize("layer", [jf.MeanPool((40, 40)), jf.AdaptiveMeanPool((1, 1)), jf.GlobalMeanPool()])
+def test_a_long_sum_is_not_cut_short_in_bfloat16(layer):
+    assert layer({}, jf.bf16(np.ones((1, 40, 40, 1)))).item() == 1
+
+
+def test_flatten_does_not_stack_a_tuple_of_outputs():
+    with pytest.raises(jf.SizeError, match=r"flatten at model\[1\] expects one array, but got a tuple"):
+        jf.Chain(jf.RNNCell(2, 3), jf.flatten).init(0, np.ones((2, 2)))
+
+
+def test_a_weight_for_another_kernel_is_refused():
+    with pytest.raises(jf.SizeError, match=r"weight of shape \(5, 1, 2\)"):
+        jf.Conv((3,), 1, 2)(random_params(jf.Conv((5,), 1, 2)), np.ones((1, 8, 1)))
+
+
 @given(st.data(), ranks, st.booleans())
 def test_interpolation(data, rank, align_corners):
     space, size = per_axis(data, rank, 1, 5), per_axis(data, rank, 1, 9)
