@@ -67,6 +67,8 @@ def load(path: str | os.PathLike[str], model: Any = None) -> tuple[Any, Tree]:
         params_or_run = contents.decode(json.loads(header["tree"]), tensors)
         if model is None:
             model, difference = architecture.decode(saved), None
+            if not (model is None or callable(model)):
+                raise TypeError(f"{model!r} is not a model")
         else:
             difference = saved and architecture.difference(saved, architecture.encode(model))
     except architecture.NeedsModel as error:

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from ..arrays import Tree
-from ..descriptions import Description, is_builtin
+from ..descriptions import Description, is_builtin, public_name
 from ..layers.base import Layer
 from ..layers.nesting import Container, as_layer
 from ..layers.sizes import Auto
 
 Shapes = dict[str, tuple[int | None, ...]]
 
-# Two trial sizes for `auto`, which any usual number of groups or heads divides.
-_TRIALS = (64 * 105, 128 * 105)
+# Sizes to try for `auto`: two that any usual number of groups divides, or else 1, for a depthwise layer.
+_TRIALS = ((64 * 105, 128 * 105), (1,))
 _SHOWN = 5
 
 
@@ -28,7 +28,9 @@ def misfit(model: Any, params: Tree) -> str | None:
 
 
 def _problems(layer: Layer, params: Tree, place: str) -> list[str]:
-    wanted = (_remembered if is_builtin(layer) else _wanted_shapes)(layer)
+    # Such a layer's parameters are its children's and no others, so each child is judged by itself.
+    only_children = type(layer).setup is Container.setup
+    wanted = None if only_children else (_remembered if is_builtin(layer) else _wanted_shapes)(layer)
     if wanted is not None:
         found = _shapes(params)
         return [
@@ -39,7 +41,7 @@ def _problems(layer: Layer, params: Tree, place: str) -> list[str]:
     children = layer.children()
     given = dict(enumerate(params)) if isinstance(params, tuple | list) else params
     names = list(given) if isinstance(given, Mapping) else []
-    if isinstance(layer, Container) and set(names) != set(children):
+    if only_children and set(names) != set(children):
         return [f"{place} has the entries {names}, but the layers are {list(children)}"]
     return [
         problem
@@ -51,27 +53,31 @@ def _problems(layer: Layer, params: Tree, place: str) -> list[str]:
 
 def _wanted_shapes(layer: Layer) -> Shapes | None:
     """Each array's shape, with None for a size that follows `auto`. None if only an example can tell."""
-    try:
-        trials = dict.fromkeys(_with_size(layer, size) for size in _TRIALS)
-        shapes = [_shapes(jax.eval_shape(lambda key, trial=trial: trial.init(key), 0)) for trial in trials]
-    except Exception:  # A user's `setup` may ask for its input in any way.
-        return None
-    return {
-        path: tuple(size if size == other else None for size, other in zip(shape, shapes[-1][path]))
-        for path, shape in shapes[0].items()
-    }
+    for sizes in _TRIALS:
+        try:
+            trials = dict.fromkeys(_with_size(layer, size) for size in sizes)
+            shapes = [
+                _shapes(jax.eval_shape(lambda key, trial=trial: trial.init(key), 0)) for trial in trials
+            ]
+        except Exception:  # A user's `setup` may ask for its input in any way.
+            continue
+        return {
+            path: tuple(size if size == other else None for size, other in zip(shape, shapes[-1][path]))
+            for path, shape in shapes[0].items()
+        }
+    return None
 
 
-_remembered = functools.lru_cache(maxsize=64)(_wanted_shapes)
+_remembered = functools.lru_cache(maxsize=256)(_wanted_shapes)
 
 
 def _with_size(value: Any, size: int) -> Any:
-    """`value` with `size` for each `auto` in it."""
+    """`value` with `size` for each `auto` in jaxflux's own layers."""
     if isinstance(value, Auto):
         return size
     if type(value) is tuple:
         return tuple(_with_size(entry, size) for entry in value)
-    if not isinstance(value, Description) or "auto" not in repr(value):
+    if not (isinstance(value, Description) and public_name(type(value))):
         return value
     args, kwargs = value.arguments()
     return type(value)(*_with_size(args, size), **{key: _with_size(v, size) for key, v in kwargs.items()})
