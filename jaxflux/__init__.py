@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import activation_functions, initialisers, labels, layers, losses, optimisers, saving, trees
+from . import activation_functions, initialisers, labels, layers, losses, optimisers, saving, training, trees
 from .activation_functions import *
 from .initialisers import *
 from .labels import *
@@ -12,6 +12,7 @@ from .layers import *
 from .losses import *
 from .optimisers import *
 from .saving import *
+from .training import *
 from .trees import *
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ += layers.__all__
 __all__ += losses.__all__
 __all__ += optimisers.__all__
 __all__ += saving.__all__
+__all__ += training.__all__
 __all__ += trees.__all__
 
 # These load heavy libraries, so each is imported when first used.

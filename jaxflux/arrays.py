@@ -62,3 +62,35 @@ def as_key(seed_or_key: Any) -> jax.Array:
         if jnp.issubdtype(seed_or_key.dtype, jnp.integer) and seed_or_key.shape in ((), (2,)):
             return (jax.random.wrap_key_data if seed_or_key.shape else jax.random.key)(seed_or_key)
     raise TypeError(f"expected an integer seed or a JAX key, but got {type(seed_or_key).__name__}")
+
+
+def on_host(array: Any) -> bool:
+    """Whether NumPy can read `array` without a transfer."""
+    return not isinstance(array, jax.Array) or all(device.platform == "cpu" for device in array.devices())
+
+
+def count_rows(data: Tree) -> int:
+    """The length of the first axis, which all arrays in `data` must share."""
+    shapes = [array.shape for array in jax.tree.leaves(data)]
+    if not shapes or not all(shapes):
+        raise ValueError(f"the data must be arrays with one row a sample, but has the shapes {shapes}")
+    rows = [shape[0] for shape in shapes]
+    if len(set(rows)) > 1:
+        hint = ". jaxflux puts the batch first, unlike Flux: transpose the data?"
+        raise ValueError(
+            f"the data's arrays must have equally many rows, but have {' and '.join(map(str, rows))}: "
+            f"their shapes are {shapes}{hint if len({shape[-1] for shape in shapes}) == 1 else ''}"
+        )
+    if rows[0] == 0:
+        raise ValueError(f"the data has no rows: it is empty, with the shapes {shapes}")
+    return rows[0]
+
+
+def signature(tree: Tree) -> tuple[Any, ...]:
+    """What decides whether two trees of arrays can share a compiled program."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+def byte_size(tree: Tree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

@@ -24,6 +24,19 @@ def _record(model: Layer, params: Tree, x: Any) -> dict[Place, Any]:
     return outputs
 
 
+def output_shapes(model: Layer, params: Tree, x: Any) -> dict[Place, Any]:
+    """The shape and dtype of each layer's output, by its place, without computing."""
+    places: list[Place] = []
+
+    def record(params: Tree, x: Any) -> list[Any]:
+        outputs = _record(model, params, x)
+        places.extend(outputs)
+        return list(outputs.values())
+
+    shapes = jax.eval_shape(record, params, x)
+    return dict(zip(places, shapes))
+
+
 def activations(model: Layer, params: Tree, x: Any) -> tuple[Any, ...]:
     """The output of each layer of a `Chain`, in order.
 
@@ -67,13 +80,8 @@ def summary(model: Any, example: Any = None) -> str:
     model = as_layer(model)
     x = None if example is None else placeholder(example)
     params = jax.eval_shape(lambda: model.init(0, x))
-    shapes: dict[Place, Any] = {}
-
-    def record(params: Tree, x: Any) -> None:
-        shapes.update({at: jax.tree.map(lambda y: y.shape, y) for at, y in _record(model, params, x).items()})
-
-    if x is not None:
-        jax.eval_shape(record, params, x)
+    outputs = {} if x is None else output_shapes(model, params, x)
+    shapes = {place: jax.tree.map(lambda y: y.shape, output) for place, output in outputs.items()}
     rows = [("layer", "output" if shapes else "", "parameters")]
     rows += [(text, str(shapes.get(at, "")), f"{count:,}") for at, text, count in _rows(model, params, ())]
     name_width, shape_width = (max(len(row[column]) for row in rows) for column in (0, 1))

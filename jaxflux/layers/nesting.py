@@ -34,7 +34,8 @@ class Function(Layer):
         return self.function(x)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
-        return (Function(identity), self.function) if self._is_activation else (self, None)
+        known = by_value(getattr(self.function, "func", self.function)) in PER_SAMPLE - {identity}
+        return (Function(identity), self.function) if known else (self, None)
 
     @property
     def keeps_integers(self) -> bool:
@@ -42,20 +43,16 @@ class Function(Layer):
 
     @property
     def stepwise(self) -> bool:
-        return self._is_activation
+        return by_value(self.function) in PER_SAMPLE
 
     @property
     def mixes_samples(self) -> bool:
-        return not (self._is_activation or self.passes_on)
+        return not (by_value(self.function) in PER_SAMPLE or self.passes_on)
 
     @property
     def passes_on(self) -> bool:
         """Whether the function only rearranges values, so that the next layer decides their type."""
         return is_builtin(self.function) and as_code(self.function) in ("identity", "flatten")
-
-    @property
-    def _is_activation(self) -> bool:
-        return by_value(self.function) in PER_SAMPLE
 
 
 def as_layer(layer: Any) -> Layer:

@@ -1,0 +1,105 @@
+"""Cutting arrays into batches."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..arrays import Tree, count_rows, map_arrays, on_host
+
+# Shuffled orders are drawn for as many epochs at once as fill this many indices.
+_BLOCK_INDICES = 2**18
+_BLOCK_EPOCHS = 1024
+
+
+@jax.tree_util.register_pytree_node_class
+class DataLoader:
+    """Batches of `batch_size` rows from an array, or from a tuple or dict of arrays with equally many rows.
+
+    With `shuffle`, each pass has a new order, which follows from `seed` and the seed given to `train`.
+    The last batch may be short; `partial=False` drops it. Memory-mapped arrays stay on disk.
+
+    >>> loader = jf.DataLoader((np.arange(5), np.ones((5, 2))), batch_size=2)
+    >>> len(loader), [x.tolist() for x, _ in loader]
+    (3, [[0, 1], [2, 3], [4]])
+    """
+
+    def __init__(
+        self, data: Tree, batch_size: int = 1, *, shuffle: bool = False, partial: bool = True, seed: int = 0
+    ) -> None:
+        if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
+            raise ValueError(f"batch_size must be a positive integer, but is {batch_size!r}")
+        self.data = map_arrays(lambda a: a if isinstance(a, jax.Array) else np.asanyarray(a), data)
+        self.rows = count_rows(self.data)
+        if not partial and batch_size > self.rows:
+            raise ValueError(
+                f"partial=False leaves no batch: batch_size is {batch_size}, of {self.rows} rows"
+            )
+        self.batch_size = min(int(batch_size), self.rows)
+        self.shuffle, self.partial, self.seed = shuffle, partial, seed
+        self._passes = 0
+        self._block: tuple[tuple[int, int], np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return self.rows // self.batch_size + (self.partial and self.rows % self.batch_size > 0)
+
+    def __repr__(self) -> str:
+        shapes = jax.tree.map(lambda array: list(array.shape), self.data)
+        return f"DataLoader({shapes}, batch_size={self.batch_size}, shuffle={self.shuffle})"
+
+    def __iter__(self) -> Iterator[Tree]:
+        self._passes += 1
+        return self.batches(self._passes - 1)
+
+    def batches(self, epoch: int, seed: int = 0, start: int = 0) -> Iterator[Tree]:
+        """The batches of that epoch, as `train(..., seed=seed)` sees them, from batch number `start` on."""
+        leaves, structure = jax.tree.flatten(self.data)
+        # NumPy picks rows in a fraction of the time that a call to JAX takes.
+        leaves = [np.asarray(leaf) if on_host(leaf) else leaf for leaf in leaves]
+        order = self._order(epoch, seed) if self.shuffle else None
+        for first in range(start * self.batch_size, len(self) * self.batch_size, self.batch_size):
+            rows = slice(first, first + self.batch_size)
+            yield jax.tree.unflatten(structure, [_pick(leaf, rows, order) for leaf in leaves])
+
+    @property
+    def epochs_in_block(self) -> int:
+        return min(max(1, _BLOCK_INDICES // self.rows), _BLOCK_EPOCHS)
+
+    def orders(self, block: int, seed: int, epochs: int | None = None) -> np.ndarray:
+        """The row orders `(epochs_in_block, rows)` of a block of epochs; only the first `epochs` are drawn."""
+        orders = np.empty((self.epochs_in_block, self.rows), np.int32)
+        # NumPy shuffles machine words faster than smaller integers.
+        drawn = np.tile(np.arange(self.rows), (len(orders[:epochs]), 1))
+        orders[:epochs] = np.random.default_rng([seed, self.seed, block]).permuted(drawn, axis=1, out=drawn)
+        return orders
+
+    def _order(self, epoch: int, seed: int) -> np.ndarray:
+        block, slot = divmod(epoch, self.epochs_in_block)
+        kept = self._block
+        if kept is None or kept[0] != (block, seed):
+            kept = self._block = (block, seed), self.orders(block, seed)
+        return kept[1][slot]
+
+    def tree_flatten(self) -> tuple[tuple[Tree], tuple[Any, ...]]:
+        return (self.data,), (self.rows, self.batch_size, self.shuffle, self.partial, self.seed)
+
+    @classmethod
+    def tree_unflatten(cls, settings: tuple[Any, ...], children: Any) -> "DataLoader":
+        loader = object.__new__(cls)
+        loader.rows, loader.batch_size, loader.shuffle, loader.partial, loader.seed = settings
+        loader.data, loader._passes, loader._block = children[0], 0, None
+        return loader
+
+
+_take = jax.jit(lambda array, rows: array[rows])
+
+
+def _pick(array: Any, rows: slice, order: np.ndarray | None) -> Any:
+    if order is None:
+        return array[rows]
+    if isinstance(array, jax.Array):
+        return _take(array, order[rows])
+    # `take` is the faster, but would first copy the whole of an array that isn't contiguous.
+    return array.take(order[rows], axis=0) if array.flags.c_contiguous else array[order[rows]]

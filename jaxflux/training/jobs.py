@@ -1,0 +1,169 @@
+"""Turning the arguments of `train` and `train_many` into a job for the engine."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arrays import Tree, count_rows, is_float
+from ..data.loader import DataLoader
+from ..descriptions import is_builtin
+from ..layers import Layer
+from ..trees import cast
+from .control import Control, check_count
+from .engine import Job
+from .feeds import Feed, fits, is_one_batch, open_feed, read
+from .freezing import assign_roles
+from .logits import train_on_logits
+from .loop import Loop
+from .placement import Placement
+from .prediction import predict, predict_set, rows_at_once, whole_batches
+from .readers import Pairs
+from .slicing import cache_sized_rows, even_rows
+from .supervised import Supervised, Validator, is_mean_over_samples, name_metrics
+
+# A validation of more slices than this runs from the host, which can then take Ctrl-C in between.
+_SLICES_IN_LOOP = 256
+_SAMPLE_ROWS = 16
+
+
+def supervised_job(
+    model: Layer,
+    params: Tree,
+    loss: Any,
+    data: Any,
+    optimizer: Any,
+    *,
+    epochs: int,
+    seed: Any,
+    validation: Any = None,
+    metrics: Any = (),
+    frozen: Any = (),
+    patience: int | None = None,
+    plateau: Any = None,
+    class_weights: Any = None,
+    microbatch: int | None = None,
+    compute_dtype: Any = None,
+    devices: Any = None,
+) -> Job:
+    """The job for one run or, with an array of seeds, for as many members shaped like `params`."""
+    if not callable(loss) or isinstance(loss, Layer):
+        raise TypeError(f"the loss must be a function of (prediction, target), such as jf.mse, not {loss!r}")
+    if validation is None and (metrics or patience is not None):
+        option = "metrics" if metrics else "patience"
+        raise ValueError(f"{option}= needs data to judge by: pass validation=(x, y)")
+    placement = Placement.choose(devices, params, data if is_placeable(data) else None)
+    reader = Pairs(model, params, loss)
+    feed = open_feed(data, reader, placement, epochs, seed)
+    sample = lambda: model(params, jax.tree.map(lambda a: a[:_SAMPLE_ROWS], reader.inputs))
+    body, stable_loss, activation = train_on_logits(model, loss, sample)
+
+    slice_rows = recompute_rows = None
+    if microbatch is not None:
+        check_count("microbatch", microbatch, 1)
+        slice_rows, recompute_rows = (microbatch, None) if is_mean_over_samples(loss) else (None, microbatch)
+    elif placement.platform == "cpu" and len(placement.ids) < 2 and is_mean_over_samples(loss):
+        slice_rows = cache_sized_rows(body, params, feed.example[0])
+    weights = _class_weights(class_weights, feed, reader)
+    objective = Supervised(body, stable_loss, weights, _mixed_dtype(compute_dtype), recompute_rows)
+
+    validator, in_loop, on_host, watched = None, None, None, feed.arrays
+    if validation is not None:
+        validator = Validator(objective, activation, name_metrics(metrics, loss))
+        validation = list(validation) if isinstance(validation, Iterator) else validation
+        watched = next(iter(whole_batches(validation)), None) if is_placeable(validation) else None
+        validator, in_loop = _validation_in_loop(validator, validation, reader, placement)
+        if in_loop is None:
+            on_host = _validation_on_host(validator, validation, reader, np.ndim(seed) > 0)
+    roles = assign_roles(params, frozen, model)
+    control = Control(patience, plateau)
+    loop = Loop(
+        objective, optimizer, roles, placement, control, validator, slice_rows, has_members=np.ndim(seed) > 0
+    )
+    return Job(loop, feed, epochs, seed, None, in_loop, on_host, watched)
+
+
+def is_placeable(data: Any) -> bool:
+    """Whether the arrays of `data` can be looked at without using any of it up."""
+    return is_one_batch(data) or isinstance(data, DataLoader | list)
+
+
+def _validation_in_loop(
+    validator: Validator, validation: Any, reader: Pairs, placement: Placement
+) -> tuple[Validator, Tree]:
+    """The validator and its data on the device; no data if the set or a metric can't go into the loop."""
+    if not (is_one_batch(validation) or isinstance(validation, DataLoader)) or not fits(
+        validation, placement
+    ):
+        return validator, None
+    [batch] = whole_batches(validation)
+    batch = read(reader, batch, "the validation set")
+    total = count_rows(batch)
+    rows = rows_at_once(validator.objective.model, reader.params, batch[0], placement.platform)
+    if rows is not None:
+        if total > _SLICES_IN_LOOP * rows:
+            return validator, None
+        validator = dataclasses.replace(validator, rows=even_rows(total, rows))
+    if not is_builtin(validator.metrics):
+        try:
+            jax.eval_shape(validator.__call__, reader.params, batch)
+        except Exception:
+            # Such as NumPy's or scikit-learn's. A metric that is at fault fails again on the host.
+            return validator, None
+    return validator, placement.put(batch)
+
+
+def _validation_on_host(validator: Validator, validation: Any, reader: Pairs, has_members: bool) -> Any:
+    objective = validator.objective
+
+    def validate(params: Tree) -> dict[str, Any]:
+        params = params if objective.compute_dtype is None else cast(params, objective.compute_dtype)
+        outputs_of = lambda x: predict(objective.model, params, x)
+        whole = predict_set(outputs_of, reader, validation, "the validation set")
+        return validator.score(*jax.tree.map(jnp.asarray, whole))
+
+    def validate_members(params: Tree) -> dict[str, Any]:
+        members = range(len(jax.tree.leaves(params)[0]))
+        scores = [validate(jax.tree.map(lambda a, i=i: a[i], params)) for i in members]
+        return jax.tree.map(lambda *values: np.stack(values), *scores)
+
+    # Bad validation data is refused now, and not after the first epoch.
+    if is_placeable(validation):
+        predict_set(lambda x: (), reader, validation, "the validation set")
+    return validate_members if has_members else validate
+
+
+def _mixed_dtype(dtype: Any) -> str | None:
+    if dtype is not None and jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
+        raise ValueError(
+            f"compute_dtype must be bfloat16 or float32, not {jnp.dtype(dtype)}: in float16 small gradients vanish"
+        )
+    return None if dtype is None else jnp.dtype(dtype).name
+
+
+def _class_weights(given: Any, feed: Feed, reader: Pairs) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    count = max(2, reader.output.shape[-1])
+    if isinstance(given, str):
+        if given != "balanced" or feed.arrays is None:
+            raise ValueError('class_weights is one number a class or, for arrays and DataLoaders, "balanced"')
+        y = np.asarray(feed.arrays[1])
+        classes = (
+            y.argmax(-1) if y.ndim > 1 and y.shape[-1] == count and is_float(y) else np.rint(y).astype(int)
+        )
+        sizes = np.bincount(classes[(classes >= 0) & (classes < count)], minlength=count)
+        given = sizes.sum() / (count * np.maximum(sizes, 1))
+    elif isinstance(given, Mapping):
+        if unknown := [label for label in given if label not in range(count)]:
+            raise ValueError(
+                f"class_weights names the class {unknown[0]!r}, but they go from 0 to {count - 1}"
+            )
+        given = [given.get(label, 1.0) for label in range(count)]
+    weights = np.asarray(given, float)
+    if weights.shape != (count,) or not np.all(np.isfinite(weights) & (weights >= 0)):
+        raise ValueError(f"class_weights must be {count} numbers, none negative, but is {weights.tolist()}")
+    return tuple(weights.tolist())

@@ -1,0 +1,164 @@
+"""Many runs of one model in one compiled loop."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..arrays import Tree
+from ..descriptions import Description
+from ..layers import Layer
+from ..layers.nesting import as_layer
+from .api import as_seed, train
+from .control import check_count
+from .engine import Engine
+from .feeds import as_batch
+from .jobs import supervised_job
+from .prediction import predict, whole_batches
+from .run import DivergenceError, Run
+from .step import check_optimizer
+
+
+class Runs(Sequence[Run]):
+    """The members of `train_many`, in order. One that diverged is marked, and holds its last finite state.
+
+    >>> x = np.linspace(-1, 1, 20)[:, None]
+    >>> runs = jf.train_many(jf.Dense(1, 1), jf.mse, (x, 2 * x), jf.Descent(0.5), seeds=3, epochs=99)
+    >>> len(runs), runs.predict([[4]]).round(3).tolist()
+    (3, [[8.0]])
+    """
+
+    def __init__(self, model: Layer, runs: Sequence[Run]) -> None:
+        self.model, self._runs = model, list(runs)
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Runs(self.model, self._runs[index]) if isinstance(index, slice) else self._runs[index]
+
+    def __repr__(self) -> str:
+        return f"Runs({self._runs})"
+
+    def best(self, metric: str | None = None, *, highest: bool | None = None) -> Run:
+        """The member that ends best in `metric`: by default `val_loss`, or `loss` without validation.
+
+        Best is lowest for a loss and highest for accuracy; for another metric, say which with `highest`.
+        A member that stopped early counts with its best epoch.
+        """
+        runs = self._sound()
+        names = list(runs[0].history)
+        metric = metric or ("val_loss" if "val_loss" in names else "loss")
+        if metric not in names:
+            raise KeyError(f"the history has no {metric!r}, only {names}")
+        if highest is None and not metric.endswith(("loss", "accuracy")):
+            raise ValueError(f"say whether a high {metric} is good: best({metric!r}, highest=True) or False")
+        sign = -1 if (metric.endswith("accuracy") if highest is None else highest) else 1
+        epoch = lambda run: -1 if run.best_params is None else np.nanargmin(run.history["val_loss"])
+        return runs[int(np.nanargmin([sign * run.history[metric][epoch(run)] for run in runs]))]
+
+    def predict(self, x: Any) -> Any:
+        """The mean prediction of the members that didn't diverge, each at its best epoch if it has one."""
+        total, runs = None, self._sound()
+        for run in runs:
+            output = predict(self.model, run.params if run.best_params is None else run.best_params, x)
+            total = output if total is None else jax.tree.map(np.add, total, output)
+        return jax.tree.map(lambda array: array / len(runs), total)
+
+    def _sound(self) -> list[Run]:
+        if not (runs := [run for run in self if not run.diverged]):
+            raise ValueError(f"all {len(self)} members diverged: lower the learning rate")
+        return runs
+
+
+def train_many(
+    model: Any,
+    loss: Callable[..., Any],
+    data: Any,
+    optimizer: Any,
+    *,
+    seeds: int | Sequence[int] = 1,
+    learning_rates: Sequence[float] | None = None,
+    epochs: int = 1,
+    progress: bool | None = None,
+    **options: Any,
+) -> Runs:
+    """Trains a member for each seed and learning rate at once; the rates vary fastest.
+
+    Each follows `train(model, model.init(seed, x), ..., seed=seed)` within rounding. `seeds` is a list,
+    or a count from 0. With `learning_rates`, `optimizer` is one of ours, or a function of the rate such as
+    `optax.adam`. `options` are those of `train`, but for callbacks and checkpoints.
+
+    >>> x = np.linspace(-1, 1, 20)[:, None]
+    >>> rates = [0.001, 0.5, 50.0]
+    >>> runs = jf.train_many(jf.Dense(1, 1), jf.mse, (x, 2 * x), jf.Descent(), learning_rates=rates, epochs=50)
+    >>> [run.diverged for run in runs], runs.best() is runs[1]
+    ([False, False, True], True)
+    """
+    model = as_layer(model)
+    check_count("epochs", epochs, 0)
+    seeds = [as_seed(seed) for seed in (range(seeds) if isinstance(seeds, int) else seeds)]
+    members = list(itertools.product(seeds, [None] if learning_rates is None else map(float, learning_rates)))
+    if not members:
+        raise ValueError("train_many needs at least one seed and one learning rate")
+    if learning_rates is None:
+        check_optimizer(optimizer)
+    elif not (
+        hasattr(optimizer, "learning_rate") if isinstance(optimizer, Description) else callable(optimizer)
+    ):
+        raise TypeError(
+            "with learning_rates=, pass an optimiser with a rate, as jf.Adam(), or a function, as optax.adam"
+        )
+    if isinstance(data, Iterator) and epochs == 1:
+        data = list(data)
+
+    first = next(iter(whole_batches(data)), None)
+    example = as_batch(first)[0] if isinstance(first, tuple) and first else None
+    starts = {seed: model.init(seed, example) for seed in seeds}
+    member_seeds = np.array([seed for seed, _ in members], np.uint32)
+    job = supervised_job(
+        model, starts[seeds[0]], loss, data, optimizer, epochs=epochs, seed=member_seeds, **options
+    )
+    job.progress = progress
+    job.rate = None if learning_rates is None else np.array([rate for _, rate in members])
+    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(starts[seed] for seed, _ in members))
+    engine = Engine(job, stacked, None)
+
+    def alone(seed: int, rate: float | None) -> Run:
+        # Members aren't watched step by step, so one that failed runs again alone, to find where.
+        try:
+            rule = job.loop.rule(rate)
+            return train(
+                model, starts[seed], loss, data, rule, epochs=epochs, seed=seed, progress=False, **options
+            )
+        except DivergenceError as error:
+            return dataclasses.replace(error.run, diverged=True)
+
+    try:
+        runs = _separate(engine.train(), job.loop.placement)
+    except KeyboardInterrupt as interruption:
+        interruption.run = Runs(model, _separate(engine.current_run(), job.loop.placement))  # type: ignore[attr-defined]
+        raise
+    return Runs(model, [alone(*member) if run.diverged else run for run, member in zip(runs, members)])
+
+
+def _separate(together: Run, placement: Any) -> list[Run]:
+    trees: Tree = jax.device_get((together.params, together.opt_state, together.best_params))
+    history = dict(together.history)
+    stopped = history.pop("stopped", None)
+    runs = []
+    for i, diverged in enumerate(np.ravel(together.diverged)):
+        params, opt_state, best = placement.local(
+            placement.put(jax.tree.map(lambda a, i=i: a[i, ...], trees))
+        )
+        epoch, step = together.epoch, together.step
+        if stopped is not None and stopped[:, i].any():
+            epoch = int(stopped[:, i].argmax())
+            step = epoch * (together.step // together.epoch)
+        own_history = {name: values[:epoch, i].copy() for name, values in history.items()}
+        cursor = {name: value[i, ...] if value.ndim else value for name, value in together.cursor.items()}
+        runs.append(Run(params, opt_state, epoch, step, own_history, best, cursor, bool(diverged)))
+    return runs

@@ -1,0 +1,138 @@
+"""A model and a loss as an objective, and as the judge of validation data."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import losses
+from ..arrays import Tree, is_float
+from ..descriptions import Description
+from ..labels import accuracy
+from ..layers import Layer
+from ..layers.base import full_precision
+from ..trees import cast
+from .logits import unwrap
+from .slicing import scan_slices
+from .step import Step
+
+Metrics = tuple[tuple[str, Callable[..., Any]], ...]
+
+
+class Supervised(Description):
+    """`loss(model(params, x), y)`. With `recompute_rows`, only so many rows' activations exist at once."""
+
+    model: Layer
+    loss: Callable[..., Any]
+    class_weights: tuple[float, ...] | None = None
+    compute_dtype: str | None = None
+    recompute_rows: int | None = None
+
+    def __call__(self, params: Tree, batch: tuple[Any, ...], key: jax.Array) -> Step:
+        x, *truth = batch
+        if self.recompute_rows is None:
+            output, params = self.outputs(params, x, key)
+        else:
+
+            @jax.checkpoint
+            def one_slice(params: Tree, x: Any, number: Any) -> tuple[Tree, Any]:
+                output, new = self.outputs(params, x, jax.random.fold_in(key, number))
+                return jax.tree.map(lambda old, leaf: leaf.astype(old.dtype), params, new), output
+
+            params, output = scan_slices(one_slice, params, x, self.recompute_rows)
+        weights = self.weights(*truth)
+        return Step(self.judge(output, *truth), params, weight=None if weights is None else weights.sum())
+
+    def outputs(self, params: Tree, x: Any, key: jax.Array | None) -> tuple[Any, Tree]:
+        """In training mode if there is a key."""
+        if self.compute_dtype is None:
+            return self.model.apply(params, x, training=key is not None, key=key)
+        output, new = self.model.apply(cast(params, self.compute_dtype), x, training=key is not None, key=key)
+        # Only the statistics of `new` are used, and `cast` left those as they were.
+        return cast(output, jnp.float32), jax.tree.map(
+            lambda old, leaf: leaf if leaf.dtype == old.dtype else old, params, new
+        )
+
+    def judge(self, output: Any, y: Any, weights: Any = None) -> jax.Array:
+        weights = self.weights(y, weights)
+        return self.loss(output, y) if weights is None else self.loss(output, y, weights=weights)
+
+    def weights(self, y: Any, weights: Any = None) -> Any:
+        """Each sample's weight times that of its class."""
+        if self.class_weights is None:
+            return weights
+        table = jnp.array(self.class_weights, jnp.float32)
+        if not is_float(y) and y.shape[-1:] != (1,) and unwrap(self.loss)[0] in losses.CLASS_LOSSES:
+            by_class = table[jnp.clip(y, 0, len(table) - 1)]
+        elif y.ndim > 1 and y.shape[-1] == len(table):
+            by_class = jnp.tensordot(y.astype(jnp.float32), table, 1)
+        else:
+            positive = y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y
+            by_class = jnp.interp(
+                positive.astype(jnp.float32), jnp.arange(len(table), dtype="float32"), table
+            )
+        if weights is None:
+            return by_class
+        by_class, weights = sorted((by_class, weights), key=jnp.ndim)
+        return jnp.expand_dims(by_class, range(by_class.ndim, weights.ndim)) * weights
+
+
+def is_mean_over_samples(loss: Any) -> bool:
+    function, keywords = unwrap(loss)
+    return function in losses.SAMPLE_MEANS and not keywords.keys() & {"agg", "axis", "weights"}
+
+
+def name_metrics(metrics: Any, loss: Any = None) -> Metrics:
+    """Metrics with their names. Beside a loss on binary logits, `accuracy` thresholds at zero."""
+    metrics = [metrics] if callable(metrics) else metrics
+    if isinstance(metrics, Mapping):
+        named = list(metrics.items())
+    else:
+        named = [
+            (getattr(unwrap(metric)[0], "__name__", type(metric).__name__), metric) for metric in metrics
+        ]
+    for name, metric in named:
+        if not callable(metric):
+            raise TypeError(f"a metric must be a function of (prediction, target), but got {metric!r}")
+        if [other for other, _ in named].count(name) > 1 or (name == "loss" and loss is not None):
+            raise ValueError(f"two figures would be named {name!r}: pass the metrics as a dict of named ones")
+    on_logits = any(unwrap(f)[0] is losses.logitbinarycrossentropy for f in (loss, *dict(named).values()))
+    return tuple(
+        (name, functools.partial(accuracy, threshold=0) if on_logits and metric is accuracy else metric)
+        for name, metric in named
+    )
+
+
+def measure(metrics: Metrics, prediction: Any, y: Any, weights: Any = None) -> dict[str, Any]:
+    """Each metric on a whole set. Those that take `weights=` get the set's."""
+    return {
+        name: metric(prediction, y, weights=weights)
+        if weights is not None and "weights" in inspect.signature(metric).parameters
+        else metric(prediction, y)
+        for name, metric in metrics
+    }
+
+
+class Validator(Description):
+    """The figures of a validation set. `activation` is what the objective's model left off."""
+
+    objective: Supervised
+    activation: Callable[..., Any]
+    metrics: Metrics
+    rows: int | None = None
+
+    def __call__(self, params: Tree, validation: tuple[Any, ...]) -> dict[str, Any]:
+        x, *truth = validation
+        forward = lambda _, x, number: (None, self.objective.outputs(params, x, None)[0])
+        output = (forward(None, x, 0) if self.rows is None else scan_slices(forward, None, x, self.rows))[1]
+        return self.score(output, *truth)
+
+    def score(self, output: Any, *truth: Any) -> dict[str, Any]:
+        with full_precision():
+            figures = {"loss": self.objective.judge(output, *truth)}
+            figures |= measure(self.metrics, self.activation(output), *truth)
+        as_float = lambda value: jnp.asarray(value, jnp.result_type(jnp.asarray(value), jnp.float32))
+        return {f"val_{name}": as_float(value) for name, value in figures.items()}
