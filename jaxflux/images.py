@@ -78,7 +78,7 @@ def resize(image: Any, size: photos.Size) -> np.ndarray:
     pixels, sides = _pixels(image), photos.height_and_width(size)
     resized = np.empty((*pixels.shape[:-3], *sides, pixels.shape[-1]), np.float32)
     for index in np.ndindex(pixels.shape[:-3]):
-        resized[index] = skimage.transform.resize(pixels[index], sides, order=1, mode="edge")
+        resized[index] = skimage.transform.resize(pixels[index], sides, order=1, mode="symmetric")
     return resized
 
 

@@ -20,7 +20,7 @@ MAX_BYTES = 2**30
 _NAME = re.compile(
     r"(train|t10k|test)[-_.](images|labels)[-_.]idx[13][-_.]ubyte(\.(gz|gzip|bz2|xz|lzma|zip))*"
 )
-_ARCHIVE = re.compile(r"(?!\.)(.*mnist.*|archive)\.(zip|tar|tgz|tar\.(gz|bz2|xz))")
+_ARCHIVE = re.compile(r"(\w.*?)\.(zip|tar|tgz|tar\.(gz|bz2|xz))")
 _DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
 
@@ -31,7 +31,12 @@ class IdxFile(NamedTuple):
     read_bytes: Callable[[], bytes]
 
 
-def copies(folder: Path, split: str) -> Iterator[dict[str, IdxFile]]:
+def is_named(stem: str, name: str) -> bool:
+    """Whether a folder or archive bears a set's name, as "Fashion-MNIST (1)" bears "fashion_mnist"."""
+    return re.sub("[^a-z]|data(set)?", "", stem.lower()) == name.replace("_", "")
+
+
+def copies(folder: Path, name: str, split: str) -> Iterator[dict[str, IdxFile]]:
     """The files of `split` by kind, "images" or "labels": first those in `folder`, then each archive's."""
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
     loose: dict[str, IdxFile] = {}
@@ -43,16 +48,17 @@ def copies(folder: Path, split: str) -> Iterator[dict[str, IdxFile]]:
                     loose.setdefault(kind, IdxFile(str(file), file.read_bytes))
     yield loose
     for entry in entries:
-        if _ARCHIVE.fullmatch(entry.name.lower()):
+        archive = _ARCHIVE.fullmatch(entry.name.lower())
+        if archive and entry.is_file() and (is_named(archive[1], name) or is_named(folder.name, name)):
             try:
                 members = list(_members(entry, split))
             except _DAMAGE as error:
                 raise ValueError(f"{entry} is damaged ({error}); replace it or delete it") from error
-            for parent in dict.fromkeys(Path(name).parent for name, _ in members):
+            for parent in dict.fromkeys(Path(member).parent for member, _ in members):
                 yield {
-                    _kind(name, split): IdxFile(f"{name} in {entry}", partial(bytes, content))
-                    for name, content in members
-                    if Path(name).parent == parent
+                    _kind(member, split): IdxFile(f"{member} in {entry}", partial(bytes, content))
+                    for member, content in members
+                    if Path(member).parent == parent
                 }
 
 
@@ -97,7 +103,10 @@ def _members(path: Path, split: str) -> Iterator[tuple[str, bytes]]:
 
 def _open_zipped(stream: IO[bytes]) -> IO[bytes]:
     zipped = zipfile.ZipFile(stream)
-    return zipped.open(max(zipped.infolist(), key=lambda entry: entry.file_size, default="an entry"))
+    files = [name for name in zipped.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+    if len(files) != 1:
+        raise OSError(f"it holds {len(files)} files, not one")
+    return zipped.open(files[0])
 
 
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {

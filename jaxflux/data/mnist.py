@@ -15,6 +15,18 @@ _FILES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
     "test": ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
 }
+_CLOTHES = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
 
 
 class _Contents(NamedTuple):
@@ -46,7 +58,7 @@ _SETS = {
     "fashion_mnist": _Set(
         "fashion_mnist",
         "Fashion-MNIST",
-        "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(","),  # noqa: SIM905
+        _CLOTHES,
         {
             "train": _Contents(60_000, 0xAE65DCCD, 0x2ED6E46A, 0xF270BEB5),
             "test": _Contents(10_000, 0x12728439, 0x242BC73F, 0x52830860),
@@ -92,7 +104,8 @@ def _load(wanted: _Set, split: str, data_dir: PathLike | None) -> Dataset:
         if data := _find(wanted, split, root, passed_over):
             return data
 
-    folder = (roots[0] if data_dir else roots[-1]) / wanted.name
+    root = roots[0] if data_dir else roots[-1]
+    folder = root if idx.is_named(root.name, wanted.name) else root / wanted.name
     try:
         catalogue.download(wanted.name, _FILES[split], folder)
         if data := _find(wanted, split, folder, passed_over):
@@ -110,7 +123,7 @@ def _load(wanted: _Set, split: str, data_dir: PathLike | None) -> Dataset:
 def _find(wanted: _Set, split: str, root: Path, passed_over: list[str]) -> Dataset | None:
     """The first whole copy under `root`. Other things that were found are noted in `passed_over`."""
     for folder in _folders(root, wanted.name):
-        for files in idx.copies(folder, split):
+        for files in idx.copies(folder, wanted.name, split):
             if len(files) == 1:
                 passed_over += [f"{file.place} lacks its partner" for file in files.values()]
             if len(files) < 2:
@@ -128,12 +141,8 @@ def _find(wanted: _Set, split: str, root: Path, passed_over: list[str]) -> Datas
 
 def _folders(root: Path, name: str) -> Iterator[Path]:
     """The set's subfolder in any spelling, such as torchvision's `FashionMNIST/raw`, and then `root`."""
-
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalpha, text.lower()))
-
     subfolders = sorted(root.iterdir()) if root.is_dir() else []
-    for folder in [*(path for path in subfolders if letters(path.name) == letters(name)), root]:
+    for folder in [*(path for path in subfolders if idx.is_named(path.name, name)), root]:
         yield from (folder, folder / "raw")
 
 

@@ -1,25 +1,194 @@
 """A CSV file as arrays."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .dataset import Dataset, PathLike, natural_order
+from . import cells, sheets
+from .cells import TableError
+from .dataset import Dataset, PathLike
+
+Columns = str | int | Iterable[str | int]
+_SUMMARY = re.compile(r"\b(totals?|sum|summe|gesamt|mean|average|итого|всего|合计|合計)\b", re.IGNORECASE)
 
 
-def table(path: PathLike, *, features: Sequence[str] | None = None, target: str | None = None) -> Any:
-    """A CSV file as a pandas frame or, with `target`, as `(x, y)`.
+def table(
+    path: PathLike,
+    *,
+    features: Columns | None = None,
+    target: Columns | None = None,
+    classes: bool | Sequence[Any] | None = None,
+    header: bool | int | None = None,
+    skip: Iterable[int] = (),
+    separator: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Any:
+    """A CSV file as `(x, y)` or, without a `target`, as a pandas frame.
 
-    `x` is float32 `(N, features)`. A text target gives int32 `(N,)` and `.classes`, a numeric one `(N, 1)`.
+    Columns are chosen by name, in any letter case, or by position from 0. `x` is float32 `(N, features)`, by
+    default from all the other columns. A text target gives int32 `(N,)`, with the names in `.classes`; numeric
+    targets give float32 `(N, targets)`. `classes=True` makes classes of numbers too, and a list of classes
+    also fixes their order.
+
+    The separator, the decimal mark, the encoding and the header's line are found unless given; `header=False`
+    says that there is none. `skip` lists lines to leave out. Lines count from 1. An empty or non-numeric cell
+    raises a ValueError that names its line and column.
+
+    >>> path = getfixture("tmp_path") / "fruit.csv"
+    >>> _ = path.write_text("Fruit;Red;Green\\nbanana;0,53;0,5\\napple;0,45;0,25\\n")
+    >>> data = jf.datasets.table(path, features=["green"], target="fruit")
+    >>> data
+    (array([[0.5 ], [0.25]], dtype=float32), array([1, 0], dtype=int32))
+    >>> data.classes
+    ('apple', 'banana')
     """
-    frame = pd.read_csv(path)
-    if target is None:
-        return frame if features is None else frame[list(features)]
-    names = list(features or frame.columns.drop(target))
-    x = frame[names].to_numpy(np.float32)
-    if pd.api.types.is_numeric_dtype(frame[target]):
-        return Dataset((x, frame[[target]].to_numpy(np.float32)), features=names)
-    classes = sorted(frame[target].unique(), key=natural_order)
-    return Dataset((x, pd.Index(classes).get_indexer(frame[target]).astype(np.int32)), classes, names)
+    if decimal not in (None, ".", ",") or (separator is not None and len(separator) != 1):
+        raise ValueError(
+            f"decimal must be '.' or ',' and separator one character, not {decimal!r} and {separator!r}"
+        )
+    if header is not None and header is not False and header < 1:
+        raise ValueError(f"header is a line's number, counted from 1, or False for none, but is {header}")
+    chosen, targets = _listed(features), _listed(target)
+    if isinstance(classes, str) or (classes is not None and len(targets) != 1):
+        raise ValueError("classes must be True or a list of names, and needs one target column")
+    try:
+        text = sheets.decode(Path(path).expanduser().read_bytes(), encoding, set(skip))
+        sheet = sheets.read(
+            text, separator, header, [name for name in chosen + targets if isinstance(name, str)]
+        )
+        return _convert(sheet, None if features is None else chosen, targets, classes, decimal)
+    except TableError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _convert(
+    sheet: sheets.Sheet,
+    features: list[str | int] | None,
+    targets: list[str | int],
+    classes: bool | Sequence[Any] | None,
+    decimal: str | None,
+) -> Dataset | pd.DataFrame:
+    y_places = _places(sheet.names, targets)
+    x_places = _places(sheet.names, features or [])
+    if both := set(x_places) & set(y_places):
+        raise TableError(f"column {sheet.names[both.pop()]!r} is both a feature and the target")
+    if features is None:
+        x_places = [place for place in range(len(sheet.names)) if place not in y_places]
+    decimal = decimal or _decimal_mark(sheet, x_places + y_places)
+    grid = sheet.grid(decimal)
+    if features is None:
+        x_places = [place for place in x_places if sheet.names[place] or not _is_filler(grid[place], place)]
+        _places(sheet.names, [sheet.names[place] for place in x_places])  # Refuses a name that is repeated.
+    if not x_places:
+        raise TableError(f"there is no column for the features; the columns are {sheet.names}")
+
+    columns = {place: grid[place].rename(sheet.names[place]) for place in x_places + y_places}
+    text_places = []
+    if not targets and features is None:
+        text_places = [place for place in x_places if cells.is_text(columns[place])]
+    elif len(targets) == 1 and (
+        cells.is_text(columns[y_places[0]]) if classes is None else classes is not False
+    ):
+        text_places = y_places
+    numbers = {}
+    for place, column in columns.items():
+        if place not in text_places:
+            remedy = "or pass classes=True" if place in y_places else "or choose the columns with features="
+            numbers[place] = cells.numbers(column, decimal, remedy)
+    _refuse_totals(grid, list(numbers.values()))
+
+    if not targets:
+        values = numbers | {place: cells.texts(columns[place]) for place in text_places}
+        return pd.DataFrame({sheet.names[place]: values[place] for place in x_places})
+    x = np.stack([numbers[place] for place in x_places], axis=1, dtype=np.float32)
+    if text_places:
+        y, names = cells.class_numbers(columns[y_places[0]], classes)
+    else:
+        y, names = np.stack([numbers[place] for place in y_places], axis=1, dtype=np.float32), []
+    return Dataset((x, y), names, [sheet.names[place] for place in x_places])
+
+
+def _listed(columns: Columns | None) -> list[str | int]:
+    if columns is None:
+        return []
+    return [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else list(columns)
+
+
+def _places(names: list[str], columns: Sequence[str | int]) -> list[int]:
+    """Each column's position. Letter case counts only among names that differ in nothing else."""
+    alike = defaultdict(list)
+    for place, name in enumerate(names):
+        alike[cells.key(name)].append(place)
+    places = []
+    for column in columns:
+        if isinstance(column, str):
+            matches = alike[cells.key(column)]
+            matches = [place for place in matches if names[place] == column] or matches
+        else:
+            matches = [column % len(names)] if -len(names) <= column < len(names) else []
+        if not matches:
+            raise TableError(f"there is no column {column!r}; the columns are {names[:50]}")
+        if len(matches) > 1:
+            raise TableError(
+                f"{len(matches)} columns are named {column!r}; choose one by position, from {matches}"
+            )
+        places += matches
+    return places
+
+
+def _decimal_mark(sheet: sheets.Sheet, places: list[int]) -> str:
+    """The mark that a cell of these columns proves. "1,234" and "1.234" alone prove nothing."""
+    sampled = (row.cells[place] for row in sheet.sample for place in places if place < len(row.cells))
+    if mark := cells.proven_decimal_mark(sampled):
+        return mark
+    # Spreadsheets that group thousands with a point separate cells with a semicolon or a tab.
+    doubtful = [",", "."] if sheet.separator in ";\t" else [","]
+    if not any(mark in sheet.body for mark in doubtful) or (sheet.separator == "," and '"' not in sheet.body):
+        return "."
+    grid = sheet.grid(None)
+    marked = [grid[place][grid[place].str.contains("[.,]", na=False)] for place in places]
+    if mark := cells.proven_decimal_mark(cell for column in marked for cell in column.unique()):
+        return mark
+    for place, column in zip(places, marked):
+        for row, cell in enumerate(column.tolist()):
+            if cells.decimal_marks(cell) and any(mark in cell for mark in doubtful):
+                problem = (
+                    f"{cell!r} may have a decimal mark or a thousands mark; pass decimal='.' or decimal=','"
+                )
+                raise cells.fault(column.rename(sheet.names[place]), row, problem)
+    return "."
+
+
+def _is_filler(column: pd.Series, place: int) -> bool:
+    """Whether a column without a name is empty, or counts the rows as pandas and R do. Others are refused."""
+    if column.isna().all() or (column.dtype.kind in "if" and (column.diff().iloc[1:] == 1).all()):
+        return True
+    raise TableError(
+        f"the column at position {place} has no name; name it, or choose the columns with features="
+    )
+
+
+def _refuse_totals(grid: pd.DataFrame, columns: list[np.ndarray]) -> None:
+    """A spreadsheet's closing row of sums or means would be a sample far from all the others."""
+    if len(grid) < 3 or not columns:
+        return
+    last = np.array([column[-1] for column in columns])
+    sums = np.array([column[:-1].sum() for column in columns])
+    is_sum = np.isclose(last, sums, rtol=1e-3, atol=0)
+    if any(
+        _SUMMARY.search(str(cell)) and (grid[place] == cell).sum() == 1
+        for place, cell in grid.iloc[-1].items()
+    ):
+        is_summary = (is_sum | np.isclose(last, sums / (len(grid) - 1), rtol=1e-2)).any()
+    else:
+        # Without a label it takes more than a few small whole numbers that happen to add up.
+        is_summary = is_sum.all() and sum(len(np.unique(column[:-1])) > 3 for column in columns) > 1
+    if is_summary:
+        line = grid.index[-1]
+        raise TableError(f"line {line} holds totals of the rows above it; leave it out with skip=[{line}]")

@@ -1,0 +1,123 @@
+"""A folder of photos, with a subfolder a class, as arrays."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from . import photos
+from .dataset import Dataset, PathLike, natural_order
+
+# Some of these can't be decoded, but a photo must be named in an error rather than left out.
+_PHOTO_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+_PHOTO_SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".avif", ".jxl"}
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
+
+
+def image_folder(
+    path: PathLike, size: photos.Size | None = None, *, classes: Sequence[str] | None = None
+) -> Dataset:
+    """The photos under `path`, which has a subfolder for each class, as `(images, labels)`.
+
+    Images are float32 `(N, height, width, 3)` in [0, 1], read as by `jf.images.read` and stretched to `size`:
+    one side or `(height, width)`, by default the commonest size. Labels are int32 `(N,)` and index `.classes`,
+    the subfolders' names in order. `classes` chooses the subfolders and their order. Hidden files, and files
+    that aren't images, are passed over.
+
+    >>> from PIL import Image
+    >>> folder = getfixture("tmp_path")
+    >>> for colour in ["red", "blue"]:
+    ...     (folder / colour).mkdir()
+    ...     Image.new("RGB", (64, 48), colour).save(folder / colour / "1.png")
+    >>> data = jf.datasets.image_folder(folder, size=32)
+    >>> images, labels = data
+    >>> images.shape, labels, data.classes
+    ((2, 32, 32, 3), array([0, 1], dtype=int32), ('blue', 'red'))
+    """
+    sides = None if size is None else photos.height_and_width(size)
+    by_class = _photos_by_class(Path(path).expanduser(), classes)
+    files = [file for members in by_class.values() for file in members]
+    labels = np.repeat(np.arange(len(by_class), dtype=np.int32), list(map(len, by_class.values())))
+    if sides is None:
+        counts = Counter(map(photos.upright_size, files))
+        sides = min(counts, key=lambda sides: (-counts[sides], sides[0] * sides[1]))
+
+    shape = (len(files), *sides, 3)
+    needed, memory = 4 * np.prod(shape, dtype=float), psutil.virtual_memory().available
+    if needed > memory:
+        raise ValueError(
+            f"{len(files):,} photos of {sides[0]} by {sides[1]} pixels need {needed / 1e9:,.1f} GB, "
+            f"but {memory / 1e9:.1f} GB of memory is free; pass a smaller size="
+        )
+    images = np.empty(shape, np.float32)
+    # Pillow releases the interpreter's lock while it decodes. A fault or Ctrl-C cancels the photos that wait.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        list(pool.map(photos.decode, files, [sides] * len(files), images))
+    return Dataset((images, labels), by_class)
+
+
+def _photos_by_class(root: Path, classes: Sequence[str] | None) -> dict[str, list[str]]:
+    entries = _visible(root)
+    folders = {entry.name: entry.path for entry in entries if entry.is_dir()}
+    if classes is not None:
+        names = list(map(str, classes))
+        if isinstance(classes, str) or len(set(names)) < len(names):
+            raise ValueError(f"classes must be a list that names each class once, but is {classes!r}")
+        # A small test folder may lack a class, but beside an unlisted subfolder that is more likely a slip.
+        absent, unlisted = sorted(set(names) - folders.keys()), sorted(folders.keys() - names)
+        if absent and unlisted:
+            raise ValueError(f"{root} has no subfolder {absent[0]!r}, but has {unlisted}; check classes=")
+        found = {name: list(_photos(folders[name], ())) if name in folders else [] for name in names}
+    else:
+        if loose := [entry.name for entry in entries if _is_photo(entry)]:
+            raise ValueError(
+                f"{root / loose[0]} is in no class's subfolder; move it, pass the folder above, "
+                "or choose the subfolders with classes="
+            )
+        # An empty folder keeps its number, so that a test folder's labels agree with a training folder's.
+        found = {name: list(_photos(folder, ())) for name, folder in folders.items()}
+        _refuse_outer_folder(root, found)
+    if not any(found.values()):
+        raise ValueError(
+            f"{root} has no photos in subfolders; expected files such as {root / 'cat' / '1.jpg'}"
+        )
+    return found
+
+
+def _refuse_outer_folder(root: Path, found: dict[str, list[str]]) -> None:
+    """In `root/train/cat` and `root/test/cat`, or in `root/pets/cat` alone, the classes lie a level down."""
+    filled = {name: files for name, files in found.items() if files}
+    is_nested = all(
+        os.path.dirname(file) != os.path.join(root, name) for name, files in filled.items() for file in files
+    )
+    if filled and is_nested and (len(filled) == 1 or {"train", "training"} & set(map(str.lower, filled))):
+        raise ValueError(
+            f"the classes seem to lie a level below {root}; pass a folder such as {root / next(iter(filled))}, "
+            f"or classes={list(filled)} if these are the classes"
+        )
+
+
+def _photos(folder: str, parents: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # A link that leads back up.
+        return
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _photos(entry.path, (*parents, real))
+        elif _is_photo(entry):
+            yield entry.path
+
+
+def _visible(folder: PathLike) -> list[os.DirEntry[str]]:
+    entries = (
+        entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS
+    )
+    return sorted(entries, key=lambda entry: natural_order(entry.name))
+
+
+def _is_photo(entry: os.DirEntry[str]) -> bool:
+    return os.path.splitext(entry.name)[1].lower() in _PHOTO_SUFFIXES and not entry.is_dir()
