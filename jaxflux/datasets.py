@@ -26,10 +26,10 @@ __all__ = [
 def load(name: str, split: str = "train", data_dir: PathLike | None = None) -> Any:
     """A split of any tensorflow-datasets set, such as "train" or "train[:10%]", in memory.
 
-    Gives `(x, y)` where the set names its input and target, or else a dict of all its features. Each has a row
-    a sample: images are float32 in [0, 1], labels int32 with their names in `.classes`, and a feature whose
-    shape varies is a list. The set is prepared once, in `data_dir` or else where tensorflow-datasets keeps its
-    sets. That step may need TensorFlow, but never does for "mnist" and "fashion_mnist".
+    Gives `(x, y)` where the set names its input and target, or else a dict of all its features. Each has a
+    row a sample: pictures are float32 in [0, 1], labels int32 with their names in `.classes`, and a feature
+    whose shape varies is a list. The set is prepared once, in `data_dir` or else where tensorflow-datasets
+    keeps its sets. That step may need TensorFlow, but never does for "mnist" and "fashion_mnist".
 
     >>> measurements, species = jf.datasets.load("iris", "train")  # doctest: +SKIP
     >>> measurements.shape, species.shape  # doctest: +SKIP

@@ -85,8 +85,8 @@ def _stack(feature: Any, values: list[Any]) -> Any:
             [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values],
             object,
         )
-    if isinstance(feature, tfds.features.Image) and values[0].dtype.kind == "u":
-        convert = lambda pixels: np.divide(pixels, np.iinfo(pixels.dtype).max, dtype=np.float32)
+    if _is_picture(feature):
+        convert = lambda pixels: np.divide(pixels, 255, dtype=np.float32)
     elif isinstance(feature, tfds.features.ClassLabel):
         convert = lambda labels: np.asarray(labels, np.int32)
     else:
@@ -94,6 +94,17 @@ def _stack(feature: Any, values: list[Any]) -> Any:
     if len({np.shape(value) for value in values}) > 1:
         return [convert(value) for value in values]
     return convert(np.stack(values))
+
+
+def _is_picture(feature: Any) -> bool:
+    """Masks and depth maps are images too, but their values must stay as they are."""
+    import tensorflow_datasets as tfds
+
+    return (
+        type(feature) is tfds.features.Image
+        and feature.np_dtype == np.uint8
+        and not feature.to_json_content().use_colormap
+    )
 
 
 def _check_downloadable(builder: Any) -> None:

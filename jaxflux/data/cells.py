@@ -25,7 +25,7 @@ _WITHOUT_THOUSANDS = {
     ".": str.maketrans("−", "-", ", \u00a0\u202f'’"),
     ",": str.maketrans("−,", "-.", ". \u00a0\u202f'’"),
 }
-_QUANTITY = re.compile(r"\W{0,3}\d[\d.,\s]*\D{0,8}")  # Such as "12 kg", "$1,200" or "5%".
+_QUANTITY = re.compile(r"\W{0,3}(\d(?:[\d., ]*\d)?)[^\d.]{0,8}")  # Such as "12 kg", "$1,200" or "5%".
 _MISSING = re.compile(r"na|#?n/a|nan|null|\?|#[a-z/0]+[!?]", re.IGNORECASE)
 _TRUTH = {"false": 0.0, "true": 1.0}
 
@@ -58,7 +58,8 @@ def is_text(column: pd.Series) -> bool:
     if column.dtype.kind in "iuf":
         return False
     names = [str(cell) for cell in column.dropna().unique()]
-    return not any(map(decimal_marks, names)) and not all(map(_QUANTITY.fullmatch, names))
+    are_quantities = all((match := _QUANTITY.fullmatch(name)) and decimal_marks(match[1]) for name in names)
+    return not are_quantities and not any(map(decimal_marks, names))
 
 
 def _check_filled(column: pd.Series) -> None:
@@ -87,37 +88,38 @@ def numbers(column: pd.Series, decimal: str, remedy: str) -> np.ndarray:
                 column, row, f"{cell!r} is not a number where the decimal mark is {decimal!r} (decimal=)"
             )
         raise fault(
-            column, row, f"{cell[:40]!r} is not a number; mend it, leave the line out with skip=, {remedy}"
+            column,
+            row,
+            f"{cell[:40]!r} is not a number; mend it, leave the line out with skip= or header=, {remedy}",
         )
     return values
 
 
-def texts(column: pd.Series) -> np.ndarray:
-    """The column as strings, in which equal-looking spaces and accents are equal."""
+def texts(column: pd.Series, one_spelling: bool) -> np.ndarray:
+    """The column as strings. `one_spelling` refuses two that differ only as "Apple" and "apple" do."""
     _check_filled(column)
     codes, distinct = pd.factorize(column)
-    return np.array([_tidy(cell) for cell in distinct.tolist()], object)[codes]
+    names = [_tidy(cell) for cell in distinct.tolist()]
+    spelling: dict[str, str] = {}
+    for number, name in enumerate(names if one_spelling else []):
+        if (other := spelling.setdefault(key(name), name)) != name:
+            problem = f"{name!r} is spelt {other!r} above; mend one, or pass classes=True to keep them apart"
+            raise fault(column, np.argmax(codes == number), problem)
+    return np.array(names, object)[codes]
 
 
 def class_numbers(column: pd.Series, classes: bool | Sequence[Any] | None) -> tuple[np.ndarray, list[str]]:
     """Each row's class as int32, and the classes' names: those given, or else those found, in order."""
-    codes, found = pd.factorize(texts(column))
+    codes, found = pd.factorize(texts(column, one_spelling=classes is None))
 
     def at(number: int, problem: str) -> TableError:
         return fault(column, np.argmax(codes == number), f"{found[number][:40]!r} {problem}")
 
     if classes is None or isinstance(classes, bool):
-        spelling: dict[str, str] = {}
         for number, name in enumerate(found):
             if _MISSING.fullmatch(name):
                 raise at(
                     number, "marks a missing value; if it is a class, list all the classes in classes=[...]"
-                )
-            if classes is None and (other := spelling.setdefault(key(name), name)) != name:
-                raise at(
-                    number,
-                    f"is spelt {other!r} above; list the classes in classes=[...] to merge the two, "
-                    "or pass classes=True to keep them apart",
                 )
         are_numbers = column.dtype.kind in "iuf"
         names = sorted(set(found), key=float if are_numbers else natural_order)

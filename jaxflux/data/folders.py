@@ -24,9 +24,9 @@ def image_folder(
     """The photos under `path`, which has a subfolder for each class, as `(images, labels)`.
 
     Images are float32 `(N, height, width, 3)` in [0, 1], read as by `jf.images.read` and stretched to `size`:
-    one side or `(height, width)`, by default the commonest size. Labels are int32 `(N,)` and index `.classes`,
-    the subfolders' names in order. `classes` chooses the subfolders and their order. Hidden files, and files
-    that aren't images, are passed over.
+    one side or `(height, width)`, by default the commonest size. Labels are int32 `(N,)` and index
+    `.classes`, the subfolders' names in order. `classes` chooses the subfolders and their order. Hidden
+    files, files that aren't images, and files beside the subfolders are passed over.
 
     >>> from PIL import Image
     >>> folder = getfixture("tmp_path")
@@ -73,13 +73,13 @@ def _photos_by_class(root: Path, classes: Sequence[str] | None) -> dict[str, lis
             raise ValueError(f"{root} has no subfolder {absent[0]!r}, but has {unlisted}; check classes=")
         found = {name: list(_photos(folders[name], ())) if name in folders else [] for name in names}
     else:
-        if loose := [entry.name for entry in entries if _is_photo(entry)]:
-            raise ValueError(
-                f"{root / loose[0]} is in no class's subfolder; move it, pass the folder above, "
-                "or choose the subfolders with classes="
-            )
-        # An empty folder keeps its number, so that a test folder's labels agree with a training folder's.
         found = {name: list(_photos(folder, ())) for name, folder in folders.items()}
+        # An empty folder keeps its number, so that a test folder's labels agree with a training folder's.
+        # One that holds only other things, such as annotations, is no class.
+        found = {name: files for name, files in found.items() if files or not _visible(folders[name])}
+        loose = [entry.path for entry in entries if _is_photo(entry)]
+        if loose and len(loose) >= sum(map(len, found.values())):
+            raise ValueError(f"{loose[0]} is in no class's subfolder; pass the folder that holds the classes")
         _refuse_outer_folder(root, found)
     if not any(found.values()):
         raise ValueError(
@@ -91,9 +91,8 @@ def _photos_by_class(root: Path, classes: Sequence[str] | None) -> dict[str, lis
 def _refuse_outer_folder(root: Path, found: dict[str, list[str]]) -> None:
     """In `root/train/cat` and `root/test/cat`, or in `root/pets/cat` alone, the classes lie a level down."""
     filled = {name: files for name, files in found.items() if files}
-    is_nested = all(
-        os.path.dirname(file) != os.path.join(root, name) for name, files in filled.items() for file in files
-    )
+    parents = {os.path.dirname(file) for files in filled.values() for file in files}
+    is_nested = parents.isdisjoint(os.path.join(root, name) for name in filled)
     if filled and is_nested and (len(filled) == 1 or {"train", "training"} & set(map(str.lower, filled))):
         raise ValueError(
             f"the classes seem to lie a level below {root}; pass a folder such as {root / next(iter(filled))}, "

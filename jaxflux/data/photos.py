@@ -4,13 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from .dataset import PathLike
 
 Size = int | tuple[int, int]
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_QUARTER_TURNS = (5, 6, 7, 8)
+_UPRIGHTING = {  # By EXIF orientation. From 5 on, height and width change places.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def height_and_width(size: Size) -> tuple[int, int]:
@@ -23,7 +31,7 @@ def height_and_width(size: Size) -> tuple[int, int]:
 def upright_size(path: PathLike) -> tuple[int, int]:
     """`(height, width)`, from the file's header alone."""
     with _opened(path) as image:
-        return image.size if _is_on_its_side(image) else (image.height, image.width)
+        return image.size if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
 
 
 def decode(path: PathLike, size: tuple[int, int] | None = None, out: np.ndarray | None = None) -> np.ndarray:
@@ -32,8 +40,11 @@ def decode(path: PathLike, size: tuple[int, int] | None = None, out: np.ndarray 
         if size:
             # A JPEG decodes much faster at a fraction of its size; twice the target keeps the result sharp.
             image.draft(None, (2 * max(size), 2 * max(size)))
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
         picture, white = _plain(image)
+        # Not `ImageOps.exif_transpose`, which rewrites all the tags and fails on a camera's odd ones.
+        if (orientation := _orientation(image)) in _UPRIGHTING:
+            picture = picture.transpose(_UPRIGHTING[orientation])
         if size and picture.size != size[::-1]:
             picture = picture.resize(size[::-1], Image.Resampling.BILINEAR)
         pixels = np.atleast_3d(np.asarray(picture))
@@ -60,10 +71,11 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
             raise ValueError(f"{path} can't be read as an image: {error}") from error
 
 
-def _is_on_its_side(image: Image.Image) -> bool:
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return 1
     # The base class's method, because PNG's own would decode all the pixels.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    return orientation in _QUARTER_TURNS and image.format != "TIFF"  # A TIFF's size is upright already.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
 def _plain(image: Image.Image) -> tuple[Image.Image, int]:

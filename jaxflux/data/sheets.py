@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 from bs4.dammit import UnicodeDammit
 
 from .cells import TableError, decimal_marks, key
 
 _SEPARATORS = ",;\t|"
-_SAMPLE_ROWS = 100
+_SAMPLE_ROWS, _SAMPLE_CELLS = 200, 5000
 
 
 class Row(NamedTuple):
@@ -32,7 +31,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table's column names, its first rows, and the text below its header, which starts on `first_line`."""
+    """A table's names, its first rows, and the text below its header, which starts on `first_line`."""
 
     separator: str
     names: list[str]
@@ -48,7 +47,7 @@ class Sheet:
         width = len(self.names)
         self._check_widths(self.sample)
         # Rows may end in any number of spare separators, and pandas needs a column for each.
-        spare = max(line.count(self.separator) for line in self.body[:65536].split("\n")[:_SAMPLE_ROWS])
+        spare = max(line.count(self.separator) for line in islice(_lines(self.body), len(self.sample)))
         try:
             grid = self._parse(max(width, spare) + 1, decimal)
         except pd.errors.ParserError:
@@ -83,9 +82,8 @@ class Sheet:
         if rows == self.body.count("\n"):
             return pd.RangeIndex(self.first_line, self.first_line + rows)
         # A quoted cell spans lines. Strictness keeps a stray quotation mark from swallowing rows.
-        return pd.Index(
-            np.array([row.line for row in _rows(self.body, self.separator, self.first_line, True)])
-        )
+        records = _rows(self.body, self.separator, self.first_line, strict=True)
+        return pd.Index([row.line for row in records])
 
     def _check_widths(self, rows: Iterable[Row]) -> None:
         for row in rows:
@@ -116,7 +114,7 @@ def read(text: str, separator: str | None, header: bool | int | None, wanted: Co
     if not rows:
         raise TableError("it is empty" if first_line == 1 else f"it has nothing from line {first_line} on")
     if header is False:
-        return Sheet(separator, [str(place) for place in range(_width(rows))], rows, text, first_line)
+        return Sheet(separator, [str(place) for place in range(len(_typical(rows)))], rows, text, first_line)
 
     top = rows[0] if header else _header(rows, wanted)
     names = [top.cells[0].removeprefix("# "), *top.cells[1:]]  # NumPy writes its header as a comment.
@@ -127,6 +125,8 @@ def read(text: str, separator: str | None, header: bool | int | None, wanted: Co
 
 
 def _text(content: bytes, encoding: str | None) -> str:
+    if not content:
+        return ""
     if encoding:
         try:
             return content.decode(encoding)
@@ -173,13 +173,21 @@ def _rows(text: str, separator: str, first_line: int, strict: bool = False) -> I
 
 
 def _sample(text: str, separator: str, first_line: int = 1) -> list[Row]:
-    return list(islice((row for row in _rows(text, separator, first_line) if row.cells), _SAMPLE_ROWS))
+    """The first rows that aren't empty. Of very wide ones, a few are enough."""
+    sample: list[Row] = []
+    for row in _rows(text, separator, first_line):
+        if row.cells:
+            sample.append(row)
+        if len(sample) >= _SAMPLE_ROWS or sum(len(row.cells) for row in sample[:-4]) > _SAMPLE_CELLS:
+            break
+    return sample
 
 
-def _width(rows: list[Row]) -> int:
-    """The usual number of cells in a row of data. The top half is left out, as it may be a preamble."""
-    counts = Counter(len(row.cells) for row in rows[len(rows) // 2 :])
-    return max(counts, key=lambda width: (counts[width], width))
+def _typical(rows: list[Row]) -> list[str]:
+    """A data row of the width that holds the most cells. The top half is left out: it may be a preamble."""
+    lower = rows[len(rows) // 2 :]
+    counts = Counter(len(row.cells) for row in lower)
+    return max((row.cells for row in lower), key=lambda cells: counts[len(cells)] * len(cells))
 
 
 def _separator(text: str, headed: bool) -> str:
@@ -191,11 +199,11 @@ def _separator(text: str, headed: bool) -> str:
                 rows = _sample(text, separator) if separator in text else []
             except TableError:
                 continue
-            if rows and _width(rows) > 1:
+            if rows and (width := len(_typical(rows))) > 1:
                 cells = [cell for row in rows for cell in row.cells]
                 has_names = any(len(row.cells) > 1 and not all(map(decimal_marks, row.cells)) for row in rows)
                 if has_names or not headed or len(rows[0].cells) > 1:
-                    scores[separator] = sum(len(cell) for cell in cells if decimal_marks(cell)), _width(rows)
+                    scores[separator] = sum(len(cell) for cell in cells if decimal_marks(cell)), width
         if scores:
             return max(scores, key=lambda separator: scores[separator])
     # One column, whose commas are decimal commas unless they close the line.
@@ -204,17 +212,16 @@ def _separator(text: str, headed: bool) -> str:
 
 def _header(rows: list[Row], wanted: Collection[str]) -> Row:
     """The first row with the wanted names, or else the first that spans the table. Titles lie above it."""
-    width, keys = _width(rows), set(map(key, wanted))
+    typical, keys = _typical(rows), set(map(key, wanted))
+    width = len(typical)
     for row in rows if keys else []:
         if keys <= set(map(key, row.cells)) and 2 * len(row.cells) > width:
             return row
     for row, following in zip(rows, [*rows[1:], None]):
         is_comment = row.cells[0].startswith("#") and following and not following.has_numbers()
-        spans_the_table = len(row.cells) >= width and sum(map(bool, row.cells)) >= max(
-            width - 1, min(width, 2)
-        )
-        is_beside_an_index = row.cells[0] == "" and len(row.cells) == width == 2
-        if (spans_the_table or is_beside_an_index) and not is_comment:
+        # A column of row numbers has no name.
+        spans_the_table = len(row.cells) >= width and row.cells.count("") <= typical.count("") + 1
+        if spans_the_table and not is_comment:
             break
     if row.has_numbers():
         raise TableError(

@@ -32,13 +32,13 @@ def table(
     """A CSV file as `(x, y)` or, without a `target`, as a pandas frame.
 
     Columns are chosen by name, in any letter case, or by position from 0. `x` is float32 `(N, features)`, by
-    default from all the other columns. A text target gives int32 `(N,)`, with the names in `.classes`; numeric
-    targets give float32 `(N, targets)`. `classes=True` makes classes of numbers too, and a list of classes
-    also fixes their order.
+    default from all the other columns. A text target gives int32 `(N,)`, with the names in `.classes`;
+    numeric targets give float32 `(N, targets)`. `classes=True` makes classes of numbers too, and a list of
+    classes also fixes their order.
 
-    The separator, the decimal mark, the encoding and the header's line are found unless given; `header=False`
-    says that there is none. `skip` lists lines to leave out. Lines count from 1. An empty or non-numeric cell
-    raises a ValueError that names its line and column.
+    The separator, the decimal mark, the encoding and the header's line are found unless given;
+    `header=False` says that there is none. `skip` lists lines to leave out. Lines count from 1. An empty or
+    non-numeric cell raises a ValueError that names its line and column.
 
     >>> path = getfixture("tmp_path") / "fruit.csv"
     >>> _ = path.write_text("Fruit;Red;Green\\nbanana;0,53;0,5\\napple;0,45;0,25\\n")
@@ -55,8 +55,10 @@ def table(
     if header is not None and header is not False and header < 1:
         raise ValueError(f"header is a line's number, counted from 1, or False for none, but is {header}")
     chosen, targets = _listed(features), _listed(target)
-    if isinstance(classes, str) or (classes is not None and len(targets) != 1):
-        raise ValueError("classes must be True or a list of names, and needs one target column")
+    if isinstance(classes, str) or (not isinstance(classes, bool | None) and len(targets) != 1):
+        raise ValueError("classes must be True, or a list of the classes of one target column")
+    if not isinstance(skip, Iterable):
+        raise ValueError(f"skip is a list of line numbers, such as [2] or range(1, 4), but is {skip!r}")
     try:
         text = sheets.decode(Path(path).expanduser().read_bytes(), encoding, set(skip))
         sheet = sheets.read(
@@ -89,22 +91,25 @@ def _convert(
         raise TableError(f"there is no column for the features; the columns are {sheet.names}")
 
     columns = {place: grid[place].rename(sheet.names[place]) for place in x_places + y_places}
-    text_places = []
-    if not targets and features is None:
-        text_places = [place for place in x_places if cells.is_text(columns[place])]
-    elif len(targets) == 1 and (
-        cells.is_text(columns[y_places[0]]) if classes is None else classes is not False
-    ):
-        text_places = y_places
+    # Text is allowed in a single target, and anywhere in a frame of the whole table.
+    may_be_text = y_places if len(targets) == 1 else x_places if not targets and features is None else []
+    if classes is None:
+        text_places = [place for place in may_be_text if cells.is_text(columns[place])]
+    elif classes is False:
+        text_places = []
+    else:
+        text_places = [place for place in may_be_text if targets or columns[place].dtype.kind == "O"]
     numbers = {}
     for place, column in columns.items():
         if place not in text_places:
-            remedy = "or pass classes=True" if place in y_places else "or choose the columns with features="
+            remedy = (
+                "or pass classes=True if it holds text" if place in may_be_text else "or choose features="
+            )
             numbers[place] = cells.numbers(column, decimal, remedy)
     _refuse_totals(grid, list(numbers.values()))
 
     if not targets:
-        values = numbers | {place: cells.texts(columns[place]) for place in text_places}
+        values = numbers | {place: cells.texts(columns[place], classes is None) for place in text_places}
         return pd.DataFrame({sheet.names[place]: values[place] for place in x_places})
     x = np.stack([numbers[place] for place in x_places], axis=1, dtype=np.float32)
     if text_places:

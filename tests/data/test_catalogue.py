@@ -19,6 +19,7 @@ class TinyPictures(tfds.core.GeneratorBasedBuilder):
         features = {
             "image": tfds.features.Image(shape=(4, 5, 3), encoding_format="png"),
             "label": tfds.features.ClassLabel(names=["even", "odd"]),
+            "mask": tfds.features.Image(shape=(4, 5, 1), encoding_format="png", use_colormap=True),
             "title": tfds.features.Text(),
             "counting": tfds.features.Sequence(np.int32),
             "about": {"row": np.int32, "half": np.float32},
@@ -36,6 +37,7 @@ class TinyPictures(tfds.core.GeneratorBasedBuilder):
     def _generate_examples(self, rows):
         for row in rows:
             example = {"image": Image.fromarray(PIXELS[row]), "label": row % 2, "title": f"nº {row}"}
+            example["mask"] = Image.new("L", (5, 4), row)
             yield row, example | {"counting": list(range(row + 1)), "about": {"row": row, "half": row / 2}}
 
 
@@ -76,6 +78,7 @@ def test_a_set_is_prepared_once_and_read_as_arrays(tmp_path, monkeypatch):
 def test_a_set_without_a_target_is_a_dict(tmp_path):
     data = jf.datasets.load("tiny_unsupervised", "test", tmp_path)
     assert data["title"].tolist() == ["nº 8", "nº 9"]
+    assert data["mask"][:, 0, 0, 0].tolist() == [8, 9]
     assert data["about"]["half"].tolist() == [4.0, 4.5]
     assert [row.tolist() for row in data["counting"]] == [list(range(9)), list(range(10))]
 
@@ -89,6 +92,22 @@ def test_several_inputs_are_a_tuple(tmp_path):
 def test_a_set_that_needs_tensorflow_says_how_to_install_it(tmp_path):
     with pytest.raises(ModuleNotFoundError, match=r'pip install tensorflow.*pip install "\.\[tensorflow\]"'):
         jf.datasets.load("tiny_needing_tensorflow", "train", tmp_path)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow") is not None, reason="TensorFlow is installed")
+def test_so_does_a_set_that_was_prepared_as_tfrecords(tmp_path):
+    jf.datasets.load("tiny_pictures", "train", tmp_path)
+    info = next(tmp_path.rglob("dataset_info.json"))
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    with pytest.raises(ModuleNotFoundError, match="pip install tensorflow"):
+        jf.datasets.load("tiny_pictures", "train", tmp_path)
+
+
+def test_an_unknown_or_community_set_is_refused_without_a_look_up(tmp_path):
+    with pytest.raises(ValueError, match="Did you mean: tiny_picture -> tiny_pictures"):
+        jf.datasets.load("tiny_picture", "train", tmp_path)
+    with pytest.raises(ValueError, match="community set"):
+        jf.datasets.load("someone:tiny_pictures", "train", tmp_path)
 
 
 def test_without_a_network_the_message_names_the_folder(tmp_path, monkeypatch, closed_port):

@@ -20,9 +20,15 @@ def test_photos_are_found_in_order_among_stray_files(tmp_path):
     names = ["Cat/2.PNG", "Cat/10.JPG", "Cat/more/1.jpeg", "dog 9/a.webp", "dog 10/a.png"]
     for number, name in enumerate(names):
         save(tmp_path / name, 10 * number, lossless=True)
-    for name in [".ipynb_checkpoints/a.png", "Cat/.ipynb_checkpoints/2.png", "__MACOSX/Cat/2.png"]:
+    for name in [
+        ".ipynb_checkpoints/a.png",
+        "Cat/.ipynb_checkpoints/2.png",
+        "__MACOSX/Cat/2.png",
+        "cover.png",
+    ]:
         save(tmp_path / name, 255)
-    for name in [".DS_Store", "README.txt", "Cat/.DS_Store", "Cat/._2.PNG", "Cat/Thumbs.db"]:
+    for name in [".DS_Store", "README.txt", "Cat/.DS_Store", "Cat/._2.PNG", "Cat/Thumbs.db", "Boxes/2.xml"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(b"\0\5\x16\7")
     (tmp_path / "Cat" / "more" / "loop").symlink_to(tmp_path / "Cat")
     data = jf.datasets.image_folder(str(tmp_path))

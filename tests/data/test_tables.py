@@ -59,6 +59,8 @@ SAME_TABLE = {
     "trailing separators on data only": CLEAN.replace("5\n", "5,,,\n"),
     "empty first column": "".join(f",{line}\n" for line in CLEAN.splitlines()),
     "row numbers": "".join(f"{n},{line}\n" for n, line in zip(["", 0, 1, 2], CLEAN.splitlines())),
+    "empty columns between": CLEAN.replace(",", ",,"),
+    "long preamble": "".join(f"setting {n},{n}\n" for n in range(60)) + CLEAN,
     "letter case": CLEAN.replace("fruit,mass,red", "FRUIT,Mass ,Red"),
 }
 
@@ -176,6 +178,23 @@ def test_numeric_targets_are_columns(read):
 def test_classes(read, cells, classes, labels, names):
     data = read("x,y\n" + "".join(f"0,{cell}\n" for cell in cells.split()), target="y", classes=classes)
     assert (data[1].tolist(), data.classes) == (labels, names)
+
+
+def test_text_in_a_frame_is_checked_too(read):
+    assert read("photo,day\n1.jpg,01.02.2020\n").to_numpy().tolist() == [["1.jpg", "01.02.2020"]]
+    with pytest.raises(ValueError, match="line 3, column 'letter': 'A' is spelt 'a' above"):
+        read("letter,n\na,1\nA,2\n")
+    assert read("letter,n\na,1\nA,2\n7,3\n", classes=True).to_numpy().tolist() == [
+        ["a", 1],
+        ["A", 2],
+        ["7", 3],
+    ]
+
+
+def test_a_very_wide_table(read):
+    numbers = np.arange(8 * 1500).reshape(8, -1)
+    text = pd.DataFrame(numbers).add_prefix("p").to_csv(index=False).replace("\n", ",,,\n")
+    np.testing.assert_array_equal(read("note\n" * 30 + text, target=0)[0], numbers[:, 1:])
 
 
 def test_a_class_outside_the_given_ones_is_named(read):
