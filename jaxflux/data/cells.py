@@ -53,6 +53,10 @@ def proven_decimal_mark(cells: Iterable[str]) -> str | None:
     return next((marks for marks in map(decimal_marks, cells) if len(marks) == 1), None)
 
 
+def is_numeric(column: pd.Series) -> bool:
+    return column.dtype.kind in "iuf" or all(decimal_marks(str(cell)) for cell in column.dropna().unique())
+
+
 def is_text(column: pd.Series) -> bool:
     """Whether the column holds names, and not numbers of which some may be mistyped or carry a unit."""
     if column.dtype.kind in "iuf":

@@ -89,13 +89,13 @@ def _photos_by_class(root: Path, classes: Sequence[str] | None) -> dict[str, lis
 
 
 def _refuse_outer_folder(root: Path, found: dict[str, list[str]]) -> None:
-    """In `root/train/cat` and `root/test/cat`, or in `root/pets/cat` alone, the classes lie a level down."""
+    """In `train/cat` and `test/cat`, or in `pets/cat` alone, the classes lie a level down."""
     filled = {name: files for name, files in found.items() if files}
     parents = {os.path.dirname(file) for files in filled.values() for file in files}
     is_nested = parents.isdisjoint(os.path.join(root, name) for name in filled)
     if filled and is_nested and (len(filled) == 1 or {"train", "training"} & set(map(str.lower, filled))):
         raise ValueError(
-            f"the classes seem to lie a level below {root}; pass a folder such as {root / next(iter(filled))}, "
+            f"the classes seem to lie a level below {root}; pass, say, {root / next(iter(filled))}, "
             f"or classes={list(filled)} if these are the classes"
         )
 

@@ -89,7 +89,7 @@ class Sheet:
         for row in rows:
             if len(row.cells) > len(self.names):
                 raise TableError(
-                    f"line {row.line} has {len(row.cells)} cells, but the table has {len(self.names)} columns; "
+                    f"line {row.line} has {len(row.cells)} cells, but there are {len(self.names)} columns; "
                     f"a cell that holds {self.separator!r} needs quotation marks"
                 )
 
@@ -214,9 +214,9 @@ def _header(rows: list[Row], wanted: Collection[str]) -> Row:
     """The first row with the wanted names, or else the first that spans the table. Titles lie above it."""
     typical, keys = _typical(rows), set(map(key, wanted))
     width = len(typical)
-    for row in rows if keys else []:
-        if keys <= set(map(key, row.cells)) and 2 * len(row.cells) > width:
-            return row
+    named = [row for row in rows if keys and keys <= set(map(key, row.cells)) and 2 * len(row.cells) > width]
+    if named:
+        return max(named, key=lambda row: len(row.cells) >= width)
     for row, following in zip(rows, [*rows[1:], None]):
         is_comment = row.cells[0].startswith("#") and following and not following.has_numbers()
         # A column of row numbers has no name.

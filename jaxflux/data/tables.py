@@ -98,7 +98,7 @@ def _convert(
     elif classes is False:
         text_places = []
     else:
-        text_places = [place for place in may_be_text if targets or columns[place].dtype.kind == "O"]
+        text_places = [place for place in may_be_text if targets or not cells.is_numeric(columns[place])]
     numbers = {}
     for place, column in columns.items():
         if place not in text_places:

@@ -52,6 +52,7 @@ SAME_TABLE = {
     "title with another separator": "Harvest, in 2020, autumn\n" + EUROPEAN,
     "comments": "# by: farm, field, row\n# year: 2020\n" + CLEAN,
     "header as a comment": "# " + CLEAN,
+    "details that name the target": "Target,fruit\n" + CLEAN,
     "separator line": "sep=;\n" + EUROPEAN,
     "group names": "What,Measures,\n" + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n \t\n,,\n"),
@@ -60,7 +61,6 @@ SAME_TABLE = {
     "empty first column": "".join(f",{line}\n" for line in CLEAN.splitlines()),
     "row numbers": "".join(f"{n},{line}\n" for n, line in zip(["", 0, 1, 2], CLEAN.splitlines())),
     "empty columns between": CLEAN.replace(",", ",,"),
-    "long preamble": "".join(f"setting {n},{n}\n" for n in range(60)) + CLEAN,
     "letter case": CLEAN.replace("fruit,mass,red", "FRUIT,Mass ,Red"),
 }
 
@@ -86,8 +86,8 @@ FAULTS = [
     (CLEAN.replace("120", "1e39"), "line 3, column 'mass': '1e+39' is too large"),
     (CLEAN.replace("120", "12\x000"), "line 3 holds a NUL"),
     ("Title\n\n" + CLEAN.replace("banana", '\n"ban\nana"').replace("98", "x"), "line 8, column 'mass'"),
-    (CLEAN.replace("0.75", "0,75"), "line 4 has 4 cells, but the table has 3 columns"),
-    (CLEAN.replace(".", ","), "line 2 has 5 cells, but the table has 3 columns"),
+    (CLEAN.replace("0.75", "0,75"), "line 4 has 4 cells, but there are 3 columns"),
+    (CLEAN.replace(".", ","), "line 2 has 5 cells, but there are 3 columns"),
     (CLEAN + "x,1,2\n" * 200 + "x,1,2,3\n", "line 205 has 4 cells"),
     (CLEAN + "x,1,2\n" * 200 + "x,1,2,,,,3\n", "line 205 has 7 cells"),
     (CLEAN.replace("pêche", '"pêche'), "line 2 has a quotation mark"),
@@ -147,6 +147,12 @@ def test_a_fault_is_named(read, content, message):
         ("a,b\n0,1\n1,0\n1,1\n", {}, [[0, 1], [1, 0], [1, 1]]),
         ("a,b\nяблоко,1\n".encode("cp1251"), {"encoding": "cp1251"}, [["яблоко", 1]]),
         (LONG + "1,5;1.000\n", {}, [[1, 2]] * 300 + [[1.5, 1000]]),
+        (
+            "".join(f"gain {n};{n}\n" for n in range(60)) + LONG.replace("\n", ";3x\n"),
+            {"features": "b"},
+            [[2]] * 300,
+        ),
+        ("".join(f"gain {n};{n}\n" for n in range(60)) + "a;b;c\n" + "1;2;3\n" * 99, {}, [[1, 2, 3]] * 99),
         (LONG + "3;4;;;;;\n", {}, [[1, 2]] * 300 + [[3, 4]]),
     ],
     ids=lambda value: repr(value)[:25],
@@ -189,6 +195,10 @@ def test_text_in_a_frame_is_checked_too(read):
         ["A", 2],
         ["7", 3],
     ]
+
+
+def test_numbers_stay_numbers_beside_text_that_is_taken_as_written(read):
+    assert read('code,n\n7,"1,200.5"\nb,2\n', classes=True).to_numpy().tolist() == [["7", 1200.5], ["b", 2]]
 
 
 def test_a_very_wide_table(read):
