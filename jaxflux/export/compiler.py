@@ -1,0 +1,48 @@
+"""The machine's C compiler."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .names import PathLike
+
+LIBRARY_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+
+
+def find_compiler() -> list[str]:
+    """The command in `$CC`, or else the first of `cc`, `gcc` and `clang` on the path."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    tried = f"$CC is {chosen[0]!r}" if chosen else "tried cc, gcc and clang"
+    raise FileNotFoundError(
+        f"found no C compiler ({tried}). Install gcc or clang: `apt install gcc` on Debian and Ubuntu, "
+        "`xcode-select --install` on macOS, or MinGW-w64 on Windows"
+    )
+
+
+def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
+    """Compiles the C file at `path` into a shared library beside it, for `ctypes`; gives the library's path.
+
+    >>> import ctypes, shutil, tempfile, pytest
+    >>> _ = shutil.which("cc") or pytest.skip("needs a C compiler")
+    >>> folder = tempfile.TemporaryDirectory()
+    >>> path = jf.export.to_c(jf.relu, {}, np.zeros((1, 2)), f"{folder.name}/net.c")
+    >>> x, y = (ctypes.c_float * 2)(-1, 3), (ctypes.c_float * 2)()
+    >>> _ = ctypes.CDLL(jf.export.compile_c(path)).net(x, y)
+    >>> list(y)
+    [0.0, 3.0]
+    >>> folder.cleanup()
+    """
+    path = Path(path).resolve()
+    library = path.with_suffix(LIBRARY_SUFFIX)
+    command = [*find_compiler(), "-std=c99", "-shared", "-fPIC", *flags, str(path), "-o", str(library), "-lm"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr}")
+    return library

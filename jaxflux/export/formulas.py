@@ -1,0 +1,241 @@
+"""SymPy expressions: the graph, evaluated on symbols."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+from sympy.functions.elementary.piecewise import ExprCondPair
+
+from ..arrays import Tree
+from .evaluation import Evaluator
+from .graph import ExportError, Graph, Node, compact, in_order, scan_parts
+from .names import check_distinct, identifier, port_names
+from .tracing import Program, total_size
+
+MAX_TERMS = 100_000
+
+
+# SymPy's printers find these two classes by their names.
+class exp(sympy.exp):
+    """Stays whole. SymPy's own turns `exp(x + 1000)` into `2e434 * exp(x)`, which overflows."""
+
+    @classmethod
+    def eval(cls, argument: Any) -> Any:
+        return sympy.exp(argument) if argument.is_number else None
+
+    def as_base_exp(self) -> tuple[Any, Any]:
+        return self, sympy.S.One
+
+
+class Piecewise(sympy.Piecewise):
+    """Stays nested. SymPy's own lists every combination of the cases inside a condition."""
+
+    def __new__(cls, *cases: Any, **_: Any) -> Any:
+        cases = tuple(tuple(map(sympy.sympify, case)) for case in cases if case[1] != sympy.false)
+        if cases[0][1] == sympy.true:
+            return cases[0][0]
+        return sympy.Basic.__new__(cls, *(sympy.Basic.__new__(ExprCondPair, *case) for case in cases))
+
+
+def _unevaluated(function: Any) -> Callable[..., Any]:
+    """SymPy would otherwise spend most of its time on trying to prove things about the arguments."""
+    return lambda *arguments: function(*arguments, evaluate=False)
+
+
+def _extreme(function: Any, neutral: Any) -> Callable[..., Any]:
+    return lambda *arguments: function(*(x for x in arguments if x != neutral), evaluate=False)
+
+
+def _select(condition: Any, a: Any, b: Any) -> Any:
+    return Piecewise((a, condition), (b, True))
+
+
+_less, _at_most, _tanh = map(_unevaluated, (sympy.Lt, sympy.Le, sympy.tanh))
+_max, _min = _extreme(sympy.Max, -sympy.oo), _extreme(sympy.Min, sympy.oo)
+_SAME_NAME = """sqrt log erf erfc floor sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"""
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _unevaluated(getattr(sympy, name)) for name in _SAME_NAME.split()},
+    "add": sympy.Add,
+    "sub": operator.sub,
+    "mul": sympy.Mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "pow": sympy.Pow,
+    "exp": exp,
+    "ceil": _unevaluated(sympy.ceiling),
+    "max": _max,
+    "min": _min,
+    "lt": _less,
+    "le": _at_most,
+    "and": sympy.And,
+    "or": sympy.Or,
+    "select": _select,
+    "not": _unevaluated(sympy.Not),
+    "to_float": lambda x: x,
+    "eq": lambda a, b: sympy.true if a == b else sympy.Eq(a, b, evaluate=False),
+    "expm1": lambda x: exp(x) - 1,
+    "log1p": lambda x: sympy.log(1 + x, evaluate=False),
+    # These forms have plain derivatives, and neither they nor their derivatives overflow.
+    "abs": lambda x: _max(x, -x),
+    "sign": lambda x: Piecewise((1, _less(0, x)), (-1, _less(x, 0)), (0, True)),
+    "sigmoid": lambda x: (1 + _tanh(x / 2)) / 2,
+}
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        return sympy.true if value else sympy.false
+    return sympy.Integer(int(value)) if abs(value) < 2**24 and value == int(value) else sympy.Float(value)
+
+
+def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+class _Formulas(Evaluator):
+    """Where a node is among `named`, its entries become new symbols, which `definitions` lists."""
+
+    functions = {name: functools.partial(_each, function) for name, function in _FUNCTIONS.items()}
+
+    def __init__(self, named: Collection[Node], symbols: Iterator[Any]) -> None:
+        self._named, self._symbols = named, symbols
+        self.definitions: list[tuple[Any, Any]] = []
+
+    def compute(self, node: Node, inputs: Sequence[Any]) -> Any:
+        value = super().compute(node, inputs)
+        return _each(self._define, value) if node in self._named else value
+
+    def _define(self, expression: Any) -> Any:
+        if expression.is_Atom:
+            return expression
+        self.definitions.append((next(self._symbols), expression))
+        return self.definitions[-1][0]
+
+    def constant(self, node: Node) -> Any:
+        return np.broadcast_to(_each(_number, compact(node["value"])), node.shape)
+
+    def pad(self, node: Node, x: np.ndarray) -> Any:
+        return _each(sympy.sympify, super().pad(node, x))
+
+    def take(self, node: Node, table: np.ndarray, rows: np.ndarray) -> Any:
+        return table[rows.astype(int)]
+
+    def fold(self, function: str, x: np.ndarray, axes: tuple[int, ...]) -> Any:
+        x = np.moveaxis(x, axes, range(len(axes)))
+        return _each_of_many(_FUNCTIONS[function], x.reshape(-1, *x.shape[len(axes) :]))
+
+    def matmul(self, node: Node, a: np.ndarray, b: np.ndarray) -> Any:
+        products = a[..., None] * (b if b.ndim == 2 else b[..., None, :, :])
+        return self.fold("add", products, (products.ndim - 2,))
+
+
+def _each_of_many(function: Callable[..., Any], x: np.ndarray) -> np.ndarray:
+    """`function(*x[:, i])` for each `i`. One call with all terms is linear, where pair by pair is not."""
+    result = np.empty(x.shape[1:], object)
+    for position in np.ndindex(result.shape):
+        result[position] = function(*x[(slice(None), *position)])
+    return result
+
+
+def _fan_in(node: Node) -> int:
+    """How many entries of each input go into one entry of `node`."""
+    if node.op == "reduce":
+        return node.inputs[0].size // node.size
+    if node.op == "matmul":
+        return node.inputs[0].shape[-1]
+    if node.op == "correlate":
+        return math.prod(node.inputs[1].shape[:-1])
+    return math.prod(node["window"]) if node.op == "pool" else 1
+
+
+def _count_terms(graph: Graph, inputs: Sequence[int], named: Collection[Node]) -> tuple[list[int], int]:
+    """The numbers and symbols in one entry of each output, and in all definitions together."""
+    terms: dict[Node, Any] = dict(zip(graph.inputs, inputs))
+    defined = 0
+    for node in in_order(graph.outputs):
+        sources = [terms[source] for source in node.inputs]
+        if node.op == "scan":
+            fixed, state, sequences = scan_parts(node, sources)
+            for _ in range(node["length"]):
+                terms[node], more = _count_terms(node["body"], [*fixed, *state, *sequences], named)
+                state, defined = terms[node][: len(state)], defined + more
+        elif node.op == "result":
+            terms[node] = sources[0][node["position"]]
+        elif node.op != "input":
+            terms[node] = max(sources) if node.op == "concatenate" else _fan_in(node) * sum(sources) or 1
+        if node in named and terms[node] > 1:
+            terms[node], defined = 1, defined + terms[node] * node.size
+    return [terms[node] for node in graph.outputs], defined
+
+
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in in_order(graph.outputs):
+        yield node
+        if node.op == "scan":
+            yield from _all_nodes(node["body"])
+
+
+def _worth_naming(program: Program) -> set[Node]:
+    """Each layer's output, each state, and whatever else would be written out more than once."""
+    named, seen = set(program.sample.layers.values()) - set(program.graph.outputs), set()
+    for node in _all_nodes(program.graph):
+        repeats = node.op in ("matmul", "correlate", "broadcast", "scan")
+        named |= {source for source in node.inputs if repeats or source in seen}
+        named |= set(node["body"].outputs if node.op == "scan" else ())
+        seen |= set(node.inputs)
+    return {node for node in named if node.kind == "float" and node.op not in ("scan", "input", "constant")}
+
+
+def to_sympy(
+    model: Any,
+    params: Tree,
+    example: Any,
+    *,
+    inputs: Sequence[str] | None = None,
+    layered: bool = False,
+    max_terms: int = MAX_TERMS,
+) -> Any:
+    """One sample's outputs as a column `sympy.Matrix` over the symbols `x1`, `x2`, ..., or those in `inputs`.
+
+    With `layered=True` it gives `(definitions, outputs)`, as `sympy.cse` does: a list of
+    `(symbol, expression)` for the values `h1`, `h2`, ... inside the model, and the outputs in terms of them.
+    That form grows with the number of operations, and the single expression with the product of the layers'
+    widths. A result of more than `max_terms` numbers and symbols is refused before any of it is built.
+
+    >>> params = {"weight": np.array([[2.0], [-0.5]]), "bias": np.array([1.0])}
+    >>> jf.export.to_sympy(jf.Dense(2, 1, jf.tanh), params, np.zeros((1, 2)))
+    Matrix([[tanh(2*x1 - 0.5*x2 + 1)]])
+    """
+    program = Program(model, params, example)
+    graph = program.graph
+    for node in _all_nodes(graph):
+        indexes = node.op == "take" and node.inputs[1].op != "constant"
+        if indexes or (node.op == "map" and node["function"] not in _FUNCTIONS):
+            raise node.origin.refusal("to SymPy")
+    names = port_names(inputs, total_size(graph.inputs), "inputs", "x")
+    check_distinct([identifier(name, "the symbol", "SymPy", ()) for name in names])
+
+    named = _worth_naming(program) if layered else set()
+    per_entry, defined = _count_terms(graph, [1] * len(graph.inputs), named)
+    terms = defined + sum(count * node.size for count, node in zip(per_entry, graph.outputs))
+    if terms > max_terms:
+        remedy = "Raise max_terms, or export code" if layered else "Pass layered=True for a formula a layer"
+        size = f"{terms:,}" if terms < 10**9 else "over a billion"
+        raise ExportError(f"the formula would have {size} terms, and max_terms is {max_terms:,}. {remedy}")
+
+    symbols, arrays = map(sympy.Symbol, names), []
+    for node in graph.inputs:
+        array = np.array(list(itertools.islice(symbols, node.size)), object).reshape(node.shape)
+        arrays.append(_each(lambda x: sympy.Ne(x, 0), array) if node.kind == "bool" else array)
+    formulas = _Formulas(named, sympy.numbered_symbols("h", start=1, exclude=list(map(sympy.Symbol, names))))
+    entries = [
+        _select(entry, 1, 0) if node.kind == "bool" else entry
+        for node, array in zip(graph.outputs, formulas.run(graph, arrays))
+        for entry in array.flat
+    ]
+    return (formulas.definitions, sympy.Matrix(entries)) if layered else sympy.Matrix(entries)

@@ -1,0 +1,342 @@
+"""Prints the graph of one sample as ONNX operators on a batch: each tensor gets a new first axis."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from .graph import Graph, Kind, Node, Shape, compact, in_order, scan_parts
+from .tracing import Program
+
+_OPSET, _IR_VERSION = 19, 9
+_SAME_NAME = """add sub mul div neg abs sign floor ceil sqrt pow exp log erf sigmoid max min and or not
+sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"""
+_OPERATORS = {
+    **{name: name.capitalize() for name in _SAME_NAME.split()},
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "eq": "Equal",
+    "select": "Where",
+    "rint": "Round",
+    "quotient": "Div",
+}
+_REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
+
+
+class Tensor(NamedTuple):
+    """A value of the shape `(batch, *shape)`. Its node may group the same entries otherwise."""
+
+    name: str
+    shape: Shape
+
+
+def _skip(*shapes: Shape) -> int:
+    """1 where all shapes start with the axis of the single sample, which the batch's axis then replaces."""
+    return int(all(shape[:1] == (1,) for shape in shapes))
+
+
+class _Printer:
+    """Has a method for each `op`, from the node to its tensor."""
+
+    def __init__(self, real: np.dtype, first_input: str, outer: "_Printer | None" = None) -> None:
+        self._real, self._first_input = real, first_input
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
+        self.weights: dict[Any, Any] = outer.weights if outer else {}
+        self.tensors: dict[Node, Any] = {}
+        self.nodes: list[Any] = []
+
+    def dtype(self, kind: Kind) -> np.dtype:
+        return np.dtype({"float": self._real, "int": np.int64, "bool": np.bool_}[kind])
+
+    def new_name(self, stem: str) -> str:
+        return f"{stem.lower()}_{next(self._numbers)}"
+
+    def emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        name = self.new_name(operator)
+        self.nodes.append(helper.make_node(operator, inputs, [name], **attributes))
+        return name
+
+    def weight(self, value: Any, kind: Kind = "int") -> str:
+        array = np.asarray(value, self.dtype(kind))
+        key = (kind, array.shape, array.tobytes())
+        if key not in self.weights:
+            self.weights[key] = numpy_helper.from_array(array, self.new_name("constant"))
+        return self.weights[key].name
+
+    def cast(self, name: str, dtype: np.dtype) -> str:
+        return self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def run(self, graph: Graph) -> None:
+        for node in in_order(graph.outputs):
+            if node.op not in ("input", "constant"):
+                self.tensors[node] = getattr(self, node.op)(node)
+
+    def batched(self, node: Node, shape: Shape) -> str:
+        """The node as `(batch, *shape)`."""
+        if node.op == "constant":
+            value = compact(node["value"].reshape(shape))
+            return self._expand(self.weight(value, node.kind), shape)
+        name, held = self.tensors[node]
+        return name if held == shape else self.emit("Reshape", name, self.weight([0, *shape]))
+
+    def operand(self, node: Node, shape: Shape) -> str:
+        """The node as something that broadcasts to `(batch, *shape)`."""
+        if node.op == "constant":
+            value = compact(node["value"].reshape(shape))
+            return self.weight(value.reshape(list(itertools.dropwhile((1).__eq__, value.shape))), node.kind)
+        return self.batched(node, shape)
+
+    def _expand(self, name: str, shape: Shape) -> str:
+        batch = self.emit("Shape", self._first_input, end=1)
+        return self.emit(
+            "Expand", name, self.emit("Concat", batch, self.weight(shape), axis=0) if shape else batch
+        )
+
+    def map(self, node: Node) -> Tensor:
+        function, skip = node["function"], _skip(node.shape)
+        shape = node.shape[skip:]
+        if logits := _softmax_input(node):
+            return Tensor(self.emit("Softmax", self.batched(logits, shape), axis=-1), shape)
+        # ONNX broadcasts by itself, as long as some operand has the whole shape.
+        whole = any(x.op not in ("broadcast", "constant") for x in node.inputs)
+        sources = [x.inputs[0] if whole and x.op == "broadcast" else x for x in node.inputs]
+        operands = [self.operand(x, x.shape[skip:]) for x in sources]
+        return Tensor(self._apply(node, function, operands), shape)
+
+    def _apply(self, node: Node, function: str, operands: list[str]) -> str:
+        one = functools.partial(self.weight, 1, "float")
+        match function:
+            case "max" if node.kind == "float" and node.inputs[1].is_all(0):
+                return self.emit("Relu", operands[0])
+            case "select" if node.kind == "bool":
+                numbers = [self.cast(case, self.dtype("int")) for case in operands[1:]]
+                return self.cast(self.emit("Where", operands[0], *numbers), self.dtype("bool"))
+            case "to_int" | "to_float":
+                return self.cast(operands[0], self.dtype(node.kind))
+            case "fmod":
+                return self.emit("Mod", *operands, fmod=1)
+            case "log1p":
+                return self.emit("Log", self.emit("Add", *operands, one()))
+            case "expm1":
+                return self.emit("Sub", self.emit("Exp", *operands), one())
+            case "erfc":
+                return self.emit("Sub", one(), self.emit("Erf", *operands))
+        if function not in _OPERATORS:
+            raise node.origin.refusal("to ONNX")
+        return self.emit(_OPERATORS[function], *operands)
+
+    def _alike(self, node: Node, keeps_first: bool = True) -> tuple[int, list[str]]:
+        """For an operation that keeps the number of axes: how many are skipped, and the inputs."""
+        skip = _skip(node.shape, *(x.shape for x in node.inputs)) * keeps_first
+        return skip, [self.batched(x, x.shape[skip:]) for x in node.inputs]
+
+    def reshape(self, node: Node) -> Tensor:
+        return self.tensors[node.inputs[0]]
+
+    def transpose(self, node: Node) -> Tensor:
+        skip, (x,) = self._alike(node, node["order"][0] == 0)
+        order = [0, *(axis + 1 - skip for axis in node["order"][skip:])]
+        return Tensor(self.emit("Transpose", x, perm=order), node.shape[skip:])
+
+    def broadcast(self, node: Node) -> Tensor:
+        skip, (x,) = self._alike(node)
+        return Tensor(self.emit("Expand", x, self.weight([1, *node.shape[skip:]])), node.shape[skip:])
+
+    def slice(self, node: Node) -> Tensor:
+        skip, (x,) = self._alike(node)
+        ranges = enumerate(node["ranges"][skip:], 1)
+        rows = [(r.start, r.stop if r.stop >= 0 else -(2**62), axis, r.step) for axis, r in ranges]
+        return Tensor(self.emit("Slice", x, *map(self.weight, zip(*rows))), node.shape[skip:])
+
+    def pad(self, node: Node) -> Tensor:
+        skip, (x,) = self._alike(node)
+        widths = np.transpose([(0, 0), *node["widths"][skip:]]).ravel()
+        return Tensor(
+            self.emit("Pad", x, self.weight(widths), self.weight(node["fill"], node.kind)), node.shape[skip:]
+        )
+
+    def concatenate(self, node: Node) -> Tensor:
+        skip, parts = self._alike(node)
+        return Tensor(self.emit("Concat", *parts, axis=node["axis"] + 1 - skip), node.shape[skip:])
+
+    def take(self, node: Node) -> Tensor:
+        table, rows = node.inputs
+        if table.op == "constant":
+            skip = _skip(rows.shape)
+            name = self.emit(
+                "Gather", self.weight(table["value"], table.kind), self.batched(rows, rows.shape[skip:])
+            )
+            return Tensor(name, node.shape[skip:])
+        source = self.batched(table, table.shape)
+        if rows.op == "constant":
+            return Tensor(self.emit("Gather", source, self.weight(rows["value"]), axis=1), node.shape)
+        return Tensor(
+            self.emit("GatherND", source, self.batched(rows, (*rows.shape, 1)), batch_dims=1), node.shape
+        )
+
+    def reduce(self, node: Node) -> Tensor:
+        (x,) = node.inputs
+        skip = _skip(x.shape) * (0 not in node["axes"])
+        axes = self.weight([axis + 1 - skip for axis in node["axes"]])
+        name = self.emit(_REDUCTIONS[node["function"]], self.batched(x, x.shape[skip:]), axes, keepdims=0)
+        return Tensor(name, node.shape[skip:])
+
+    def matmul(self, node: Node) -> Tensor:
+        a, b = node.inputs
+        if b.op == "constant" and b.ndim == 2:
+            skip = _skip(a.shape)
+            name = self.emit("MatMul", self.batched(a, a.shape[skip:]), self.weight(b["value"], b.kind))
+            return Tensor(name, node.shape[skip:])
+        shapes = (a.shape, (1,) * (a.ndim - b.ndim) + b.shape)
+        operands = [
+            self.weight(x["value"], x.kind) if x.op == "constant" else self.batched(x, shape)
+            for x, shape in zip(node.inputs, shapes)
+        ]
+        return Tensor(self.emit("MatMul", *operands), node.shape)
+
+    def _windowed(self, node: Node, x: Node, operator: str, *others: str, **attributes: Any) -> Tensor:
+        """ONNX has channels first, and one axis for the batch and the node's own first axis."""
+        if node.kind != "float" or x.op == "constant" or x.ndim > 5:
+            raise node.origin.refusal("to ONNX, but for floats of the input in up to three dimensions")
+        single = x.shape[0] == 1
+        name = self.batched(x, x.shape[single:])
+        name = name if single else self.emit("Reshape", name, self.weight([-1, *x.shape[1:]]))
+        name = self.emit("Transpose", name, perm=[0, x.ndim - 1, *range(1, x.ndim - 1)])
+        window = {"kernel_shape": node["window"], "strides": node["stride"], "dilations": node["dilation"]}
+        name = self.emit(operator, name, *others, **window, **attributes)
+        name = self.emit("Transpose", name, perm=[0, *range(2, x.ndim), 1])
+        name = name if single else self.emit("Reshape", name, self.weight([-1, *node.shape]))
+        return Tensor(name, node.shape[single:])
+
+    def correlate(self, node: Node) -> Tensor:
+        x, kernel = node.inputs
+        if kernel.op != "constant":
+            raise node.origin.refusal("to ONNX with a kernel that depends on the input")
+        widths = [(0, 0)] * x.ndim
+        if x.op == "pad" and x["fill"] == 0 and x["widths"][0] == x["widths"][-1] == (0, 0):
+            x, widths = x.inputs[0], x["widths"]
+        weight = self.weight(np.moveaxis(kernel["value"], (-1, -2), (0, 1)), kernel.kind)
+        pads = np.transpose(widths[1:-1]).ravel().tolist()
+        return self._windowed(node, x, "Conv", weight, group=node["groups"], pads=pads)
+
+    def pool(self, node: Node) -> Tensor:
+        (x,) = node.inputs
+        if node["function"] == "min":
+            raise node.origin.refusal("to ONNX")
+        if node["function"] == "max":
+            return self._windowed(node, x, "MaxPool")
+        mean, shape = self._windowed(node, x, "AveragePool")
+        return Tensor(self.emit("Mul", mean, self.weight(math.prod(node["window"]), "float")), shape)
+
+    def scan(self, node: Node) -> list[str]:
+        fixed, state, sequences = scan_parts(node, node.inputs)
+        body, inner = node["body"], _Printer(self._real, self._first_input, self)
+        inner.tensors.update(zip(body.inputs, [self.tensors[x] for x in fixed]))
+        changing = body.inputs[len(fixed) :]
+        if not sequences:
+            # ONNX takes the number of turns from a sequence.
+            zeros = np.zeros(node["length"])
+            sequences = [Node("constant", (), zeros.shape, "float", {"value": zeros})]
+            changing += (Node("input", (), (), "float"),)
+        inner.tensors.update({x: Tensor(self.new_name("entry"), x.shape) for x in changing})
+        inner.run(body)
+        inputs = [inner.declared(inner.tensors[x].name, x.kind, x.shape) for x in changing]
+        results = [inner.emit("Identity", inner.batched(y, y.shape)) for y in body.outputs]
+        outputs = [inner.declared(name, y.kind, y.shape) for name, y in zip(results, body.outputs)]
+        stacked = len(outputs) - len(state)
+        attributes = {"scan_input_axes": [1] * len(sequences), "scan_output_axes": [1] * stacked}
+        attributes["scan_input_directions"] = [int(node["reverse"])] * len(sequences)
+        attributes["scan_output_directions"] = [int(node["reverse"])] * stacked
+        names = [self.new_name("scan") for _ in outputs]
+        self.nodes.append(
+            helper.make_node(
+                "Scan",
+                [self.batched(x, x.shape) for x in (*state, *sequences)],
+                names,
+                body=helper.make_graph(_needed(inner.nodes, results), self.new_name("step"), inputs, outputs),
+                num_scan_inputs=len(sequences),
+                **{name: values for name, values in attributes.items() if values},
+            )
+        )
+        return names
+
+    def result(self, node: Node) -> Tensor:
+        return Tensor(self.tensors[node.inputs[0]][node["position"]], node.shape)
+
+    def declared(self, name: str, kind: Kind | np.dtype, shape: Shape) -> Any:
+        dtype = kind if isinstance(kind, np.dtype) else self.dtype(kind)
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), ["batch", *shape])
+
+
+def _softmax_input(node: Node) -> Node | None:
+    """`z`, where `node` is `softmax(z)` along the last axis, which runtimes have as one operator."""
+
+    def over_last_axis(spread: Node, function: str, x: Node) -> bool:
+        if spread.op != "broadcast" or spread.inputs[0].shape != (*x.shape[:-1], 1):
+            return False
+        total = spread.inputs[0].inputs[0] if spread.inputs[0].op == "reshape" else spread
+        return (
+            total.op == "reduce"
+            and total.inputs == (x,)
+            and total.options == {"function": function, "axes": (x.ndim - 1,)}
+        )
+
+    if node.applies("div") and (powers := node.inputs[0]).applies("exp") and powers.inputs[0].applies("sub"):
+        logits, largest = powers.inputs[0].inputs
+        if over_last_axis(node.inputs[1], "add", powers) and over_last_axis(largest, "max", logits):
+            return logits
+    return None
+
+
+def _names_read(node: Any) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _names_read(inner)
+
+
+def _needed(nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
+    """`nodes` without those that an operator has made needless by doing their work itself."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(_names_read(node))
+    return kept[::-1]
+
+
+def _numbered(letter: str, count: int) -> list[str]:
+    return [letter] if count == 1 else [f"{letter}{number + 1}" for number in range(count)]
+
+
+def build_model(program: Program) -> Any:
+    graph = program.graph
+    x_names, y_names = _numbered("x", len(graph.inputs)), _numbered("y", len(graph.outputs))
+    printer, inputs = _Printer(program.real, x_names[0]), []
+    for name, node, example in zip(x_names, graph.inputs, program.given):
+        narrow = node.kind == "int" and example.dtype == np.int32
+        inputs.append(printer.declared(name, example.dtype if narrow else node.kind, node.shape[1:]))
+        printer.tensors[node] = Tensor(
+            printer.cast(name, printer.dtype("int")) if narrow else name, node.shape[1:]
+        )
+    printer.run(graph)
+    outputs = []
+    for name, node, shape in zip(y_names, graph.outputs, program.output_shapes):
+        printer.nodes.append(helper.make_node("Identity", [printer.batched(node, shape)], [name]))
+        outputs.append(printer.declared(name, node.kind, shape))
+    nodes = _needed(printer.nodes, y_names)
+    read = {name for node in nodes for name in _names_read(node)}
+    weights = [weight for weight in printer.weights.values() if weight.name in read]
+    model = helper.make_model(
+        helper.make_graph(nodes, "net", inputs, outputs, weights),
+        producer_name="jaxflux",
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    onnx.checker.check_model(model)
+    return model

@@ -1,0 +1,161 @@
+"""From a model, its parameters and an example to the graph of its inference on one sample."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arrays import Tree, as_array, is_float, map_arrays
+from ..layers.base import compute_dtype, inlined
+from ..layers.nesting import as_layer
+from ..layers.padded import Padded
+from .evaluation import Evaluator
+from .graph import ExportError, Graph, Node, Place, Shape, describe
+from .lowering import Lowering, new_input
+
+# The size of the batch on which a model shows that it treats each sample by itself.
+BATCH = 3
+Values = dict[Place | int, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A graph, and the last value that each layer computes in it."""
+
+    graph: Graph
+    layers: dict[Place, Node]
+
+
+class Program:
+    """A model's inference. `graph` computes a batch of one; floats in it are of the type `real`."""
+
+    def __init__(self, model: Any, params: Tree, example: Any) -> None:
+        self.model = as_layer(model)
+        self._params = _checked(params)
+        self.given = jax.tree.leaves(map_arrays(_as_example, example))
+        if not self.given or len({x.shape[:1] for x in self.given}) > 1 or not self.given[0].ndim:
+            raise ValueError(
+                "the example must be a batch, or a tuple of batches of one length, "
+                f"but its shapes are {[x.shape for x in self.given]}"
+            )
+        example = self.model.convert(map_arrays(_as_example, example), compute_dtype(self._params))
+        self.is_padded = any(map(_is_padded, jax.tree.leaves(example, is_leaf=_is_padded)))
+        self._arrays, self._structure = jax.tree.flatten(example)
+        self._arrays = [_at_least_float32(x) for x in self._arrays]
+        floats = [x for x in jax.tree.leaves((self._params, self._arrays)) if is_float(x)]
+        self.real = np.result_type(np.float32, *(x.dtype for x in floats))
+        self.sample_shapes = [x.shape[1:] for x in self._arrays]
+        self.sample = self.trace([(1, *shape) for shape in self.sample_shapes])
+        self.graph = self.sample.graph
+        self.output_shapes = self._check_samples_are_independent()
+
+    def trace(self, shapes: Sequence[Shape], lowering: Lowering | None = None) -> Trace:
+        """The graph for inputs of these shapes."""
+
+        def inference(*arrays: jax.Array) -> Any:
+            return self.model(self._params, jax.tree.unflatten(self._structure, arrays))
+
+        inputs = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, self._arrays)]
+        try:
+            with inlined():
+                program = jax.make_jaxpr(inference)(*inputs)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                f"while exporting for inputs of shapes {list(shapes)}. "
+                "The example must be a batch: for a single sample x, pass x[None]"
+            )
+            raise
+        lowering, nodes = lowering or Lowering(), tuple(map(new_input, inputs))
+        return Trace(Graph(nodes, tuple(lowering.run(program, nodes))), lowering.layers)
+
+    def probes(self, shapes: Sequence[Shape]) -> Iterator[list[np.ndarray]]:
+        """Batches of random inputs, in float64 so that rounding can't pass for a difference.
+
+        A batch's first sample is positive, which suits a logarithm; the others have both signs. Classes and
+        flags can agree by chance, so a model that gives them gets more batches.
+        """
+        random = np.random.default_rng(0)
+
+        def probe(shape: Shape, example: np.ndarray) -> np.ndarray:
+            if is_float(example):
+                return np.concatenate([random.random((1, *shape[1:])), random.normal(size=shape)[1:]])
+            low, high = int(example.min(initial=1)), int(example.max(initial=1))
+            return random.integers(min(low, high - 1), high + 1, shape).astype(example.dtype)
+
+        for _ in range(1 if all(y.kind == "float" for y in self.graph.outputs) else 12):
+            yield [probe(shape, example) for shape, example in zip(shapes, self._arrays)]
+
+    def _check_samples_are_independent(self) -> list[Shape]:
+        """Gives the shapes of one sample's outputs."""
+        shapes = [(BATCH, *shape) for shape in self.sample_shapes]
+        batch = self.trace(shapes)
+        for inputs in self.probes(shapes):
+            singles = [values_in(self.sample, [x[i : i + 1] for x in inputs]) for i in range(BATCH)]
+            expected = {key: np.stack([values[key] for values in singles]) for key in singles[0]}
+            if layer := first_difference(values_in(batch, inputs), expected):
+                raise ExportError(
+                    f"{layer} mixes the samples of a batch, or doesn't keep them on the first axis, "
+                    "so it can't be exported as a function of one sample"
+                )
+        return [y.shape[1:] if y.shape[:1] == (BATCH,) else (y.size // BATCH,) for y in batch.graph.outputs]
+
+
+def values_in(trace: Trace, inputs: Sequence[np.ndarray]) -> Values:
+    """The value of each layer, under its place, and of each output, under its position."""
+    nodes: dict[Any, Node] = {**trace.layers, **dict(enumerate(trace.graph.outputs))}  # type: ignore[dict-item]
+    return dict(zip(nodes, Evaluator().run(Graph(trace.graph.inputs, tuple(nodes.values())), inputs)))
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether the same numbers come in the same order, whatever the shapes."""
+    a, b = a.ravel().astype(float), b.ravel().astype(float)
+    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return a.size == b.size and np.allclose(a, b, rtol=1e-5, atol=1e-6 * scale, equal_nan=True)
+
+
+def first_difference(a: Values, b: Values) -> str | None:
+    """None where the outputs agree, and otherwise the first layer whose values don't."""
+    wrong = [key for key in a if key in b and not _agree(a[key], b[key])]
+    if not any(isinstance(key, int) for key in wrong):
+        return None
+    return describe(next((key for key in wrong if not isinstance(key, int)), ()))
+
+
+def total_size(nodes: Sequence[Node]) -> int:
+    return sum(node.size for node in nodes)
+
+
+def _is_padded(x: Any) -> bool:
+    return isinstance(x, Padded)
+
+
+def _as_example(x: Any) -> np.ndarray:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        x = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    x = as_array(x)
+    return np.asarray(x[:1000] if x.ndim else x)
+
+
+def _at_least_float32(x: Any) -> np.ndarray:
+    dtype = jnp.promote_types(x.dtype, np.float32) if is_float(x) else x.dtype
+    return np.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _checked(params: Tree) -> Tree:
+    """The parameters on the host, with short floats widened, which keeps their values."""
+    if hasattr(params, "params"):
+        params = params.params
+
+    def check(path: Any, leaf: Any) -> Any:
+        array = _at_least_float32(np.asarray(leaf))
+        if not np.isfinite(array).all():
+            raise ExportError(
+                f"params{jax.tree_util.keystr(path)} holds {array[~np.isfinite(array)][0]}; "
+                "only finite weights can be exported. Did the training diverge?"
+            )
+        return jnp.asarray(array)
+
+    return jax.tree.map_with_path(check, params)
