@@ -36,6 +36,8 @@ __all__ = [
 Shape = tuple[int, ...]
 Initialiser = Callable[[jax.Array, Shape], jax.Array]
 
+_SHARED_LENGTHS = (2**15, 2**18)
+
 
 def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
     """Lets `draw` take a seed for a key and a number for a shape, or its keywords alone."""
@@ -48,6 +50,8 @@ def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
         if key is None or shape is None:
             raise TypeError(f"{draw.__name__} takes a key and a shape, as in {draw.__name__}(0, (3, 4))")
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"{draw.__name__}: the shape {sizes} has a negative size")
         return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)
 
     return initialiser
@@ -59,8 +63,26 @@ def _fans(shape: Shape) -> tuple[int, int]:
     return max(math.prod(kernel) * inputs, 1), max(math.prod(kernel) * outputs, 1)
 
 
+def _sample(sampler: Callable[..., jax.Array], key: jax.Array, shape: Shape, **bounds: float) -> jax.Array:
+    """The numbers of `sampler(key, shape=shape)`, without compiling the generator again for each shape.
+
+    That takes far longer than drawing spare numbers, and JAX's default generator starts alike at any length.
+    """
+    size = length = math.prod(shape)
+    is_default = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
+    if is_default and not isinstance(key, jax.core.Tracer):
+        length = next((shared for shared in _SHARED_LENGTHS if shared >= size), size)
+    values = sampler(key, shape=(length,), dtype=jnp.float32, **bounds)
+    return _first(values, shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _first(values: jax.Array, shape: Shape) -> jax.Array:
+    return values[: math.prod(shape)].reshape(shape)
+
+
 def _uniform(key: jax.Array, shape: Shape, bound: float) -> jax.Array:
-    return jax.random.uniform(key, shape, jnp.float32, -abs(bound), abs(bound))
+    return _sample(jax.random.uniform, key, shape, minval=-abs(bound), maxval=abs(bound))
 
 
 @_initialiser
@@ -116,7 +138,9 @@ def truncated_normal(
     """
     if not (std > 0 and lo < hi):
         raise ValueError(f"truncated_normal needs std > 0 and lo < hi, but got {std=}, {lo=} and {hi=}")
-    standard = jax.random.truncated_normal(key, (lo - mean) / std, (hi - mean) / std, shape, jnp.float32)
+    standard = _sample(
+        jax.random.truncated_normal, key, shape, lower=(lo - mean) / std, upper=(hi - mean) / std
+    )
     return jnp.clip(mean + std * standard, lo, hi)
 
 
@@ -205,7 +229,7 @@ def rand32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> print(f"{jf.rand32(0, (100, 50)).mean():.1f}")
     0.5
     """
-    return jax.random.uniform(key, shape, jnp.float32)
+    return _sample(jax.random.uniform, key, shape)
 
 
 @_initialiser
@@ -215,4 +239,4 @@ def randn32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> print(f"{jf.randn32(0, (100, 50)).std():.1f}")
     1.0
     """
-    return jax.random.normal(key, shape, jnp.float32)
+    return _sample(jax.random.normal, key, shape)

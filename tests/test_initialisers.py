@@ -93,3 +93,11 @@ def test_settings_compare_and_pickle():
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 5), (200, 200)])
+def test_the_numbers_are_those_of_jax_traced_or_not(shape):
+    key = jax.random.key(5)
+    traced, expected = jax.jit(lambda key: (jf.rand32(key, shape), jax.random.uniform(key, shape)))(key)
+    np.testing.assert_array_equal(traced, expected, strict=True)
+    np.testing.assert_array_equal(jf.rand32(key, shape), expected, strict=True)
