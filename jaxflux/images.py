@@ -20,10 +20,11 @@ def read(path: PathLike, size: photos.Size | None = None) -> np.ndarray:
 
     `size`, one side or `(height, width)`, stretches it exactly as `jf.datasets.image_folder` does.
 
+    >>> import tempfile
     >>> from PIL import Image
-    >>> path = getfixture("tmp_path") / "red.png"
-    >>> Image.new("RGB", (4, 2), "red").save(path)
-    >>> photo = jf.images.read(path)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     Image.new("RGB", (4, 2), "red").save(f"{folder}/red.png")
+    ...     photo = jf.images.read(f"{folder}/red.png")
     >>> photo.shape, photo[0, 0]
     ((2, 4, 3), array([1., 0., 0.], dtype=float32))
     """

@@ -28,12 +28,13 @@ def image_folder(
     `.classes`, the subfolders' names in order. `classes` chooses the subfolders and their order. Hidden
     files, files that aren't images, and files beside the subfolders are passed over.
 
+    >>> import os, tempfile
     >>> from PIL import Image
-    >>> folder = getfixture("tmp_path")
-    >>> for colour in ["red", "blue"]:
-    ...     (folder / colour).mkdir()
-    ...     Image.new("RGB", (64, 48), colour).save(folder / colour / "1.png")
-    >>> data = jf.datasets.image_folder(folder, size=32)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for colour in ["red", "blue"]:
+    ...         os.mkdir(f"{folder}/{colour}")
+    ...         Image.new("RGB", (64, 48), colour).save(f"{folder}/{colour}/1.png")
+    ...     data = jf.datasets.image_folder(folder, size=32)
     >>> images, labels = data
     >>> images.shape, labels, data.classes
     ((2, 32, 32, 3), array([0, 1], dtype=int32), ('blue', 'red'))

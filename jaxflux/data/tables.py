@@ -40,9 +40,11 @@ def table(
     `header=False` says that there is none. `skip` lists lines to leave out. Lines count from 1. An empty or
     non-numeric cell raises a ValueError that names its line and column.
 
-    >>> path = getfixture("tmp_path") / "fruit.csv"
-    >>> _ = path.write_text("Fruit;Red;Green\\nbanana;0,53;0,5\\napple;0,45;0,25\\n")
-    >>> data = jf.datasets.table(path, features=["green"], target="fruit")
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "fruit.csv")
+    ...     _ = path.write_text("Fruit;Red;Green\\nbanana;0,53;0,5\\napple;0,45;0,25\\n")
+    ...     data = jf.datasets.table(path, features=["green"], target="fruit")
     >>> data
     (array([[0.5 ], [0.25]], dtype=float32), array([1, 0], dtype=int32))
     >>> data.classes

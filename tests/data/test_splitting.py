@@ -68,3 +68,11 @@ def test_a_dataset_keeps_its_names_and_acts_as_a_tuple():
 def test_bad_input_is_named(data, options, message):
     with pytest.raises(ValueError, match=message):
         jf.datasets.split(data, **options)
+
+
+def test_the_parts_go_straight_into_training():
+    x = np.linspace(-1, 1, 20, dtype=np.float32)[:, None]
+    training, test = jf.datasets.split(jf.datasets.Dataset((x, 2 * x + 1)), 4)
+    model, batches = jf.Dense(1, 1), jf.DataLoader(training, batch_size=8, shuffle=True)
+    run = jf.train(model, model.init(0), jf.mse, batches, jf.Descent(0.3), epochs=50, validation=test)
+    assert run.history["val_loss"][-1] < 1e-6
