@@ -14,7 +14,7 @@ class History:
     def write(self, epoch: int, records: dict[str, np.ndarray]) -> None:
         """Stores the records of the epochs from `epoch` on."""
         for name, values in records.items():
-            self._columns.setdefault(name, values[:0])
+            self._columns.setdefault(name, values[:0].copy())
             self._reserve(name, epoch + len(values))[epoch : epoch + len(values)] = values
 
     def until(self, epoch: int) -> dict[str, np.ndarray]:
