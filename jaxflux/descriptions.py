@@ -65,13 +65,11 @@ class Description(metaclass=_FrozenAfterInit):
         raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        # Leaves out cached values: a hash doesn't hold in another process.
-        fields = vars(self)["_fields"]
-        return {**fields, "_fields": fields}
+        # Cached values stay behind, since a hash doesn't hold in another process.
+        return {name: _picklable(value) for name, value in vars(self)["_fields"].items()}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Description":
-        # A copy of a compiled function, such as `tanh`, would no longer equal the original.
-        return self
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fields=state)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Description) and self._value == other._value)
@@ -111,6 +109,31 @@ class Description(metaclass=_FrozenAfterInit):
     def _is_builtin(self) -> bool:
         ours = type(self).__module__.startswith("jaxflux.") and ".experiments" not in type(self).__module__
         return ours and is_builtin(tuple(vars(self)["_fields"].values()))
+
+
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Any, *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _public_object(name: str) -> Any:
+    return getattr(sys.modules["jaxflux"], name)
+
+
+def _picklable(value: Any) -> Any:
+    """Public functions go by name, since JAX's compiled ones, `tanh` among them, can't be pickled."""
+    if type(value) is tuple:
+        return tuple(map(_picklable, value))
+    if isinstance(value, functools.partial):
+        return _Call(
+            functools.partial(functools.partial, **value.keywords), _picklable(value.func), *value.args
+        )
+    return _Call(_public_object, name) if (name := public_name(value)) else value
 
 
 def _without_lists(value: Any) -> Any:

@@ -68,7 +68,7 @@ class DataLoader:
         return min(max(1, _BLOCK_INDICES // self.rows), _BLOCK_EPOCHS)
 
     def orders(self, block: int, seed: int, epochs: int | None = None) -> np.ndarray:
-        """The row orders `(epochs_in_block, rows)` of a block of epochs; only the first `epochs` are drawn."""
+        """The row orders `(epochs_in_block, rows)` of a block, with only the first `epochs` drawn."""
         orders = np.empty((self.epochs_in_block, self.rows), np.int32)
         # NumPy shuffles machine words faster than smaller integers.
         drawn = np.tile(np.arange(self.rows), (len(orders[:epochs]), 1))

@@ -65,7 +65,7 @@ def train(
         class_weights: one weight a class, as a list or a dict, or `"balanced"`.
         microbatch: accumulate each batch's gradient over slices of so many rows, to save memory.
         compute_dtype: `jnp.bfloat16` runs the model in it, with float32 weights, statistics and loss.
-        checkpoint: a file to save the run in: every `checkpoint_seconds`, on Ctrl-C or SIGTERM, and at the end.
+        checkpoint: where to save the run: every `checkpoint_seconds`, on Ctrl-C or SIGTERM, and at the end.
         devices: devices to split each batch over, such as `jax.devices()`, or their number.
 
     Raises:

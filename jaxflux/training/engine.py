@@ -29,7 +29,7 @@ _GROWTH = 8
 
 @dataclasses.dataclass
 class Job:
-    """A loop with its data. Validation data goes into the loop, or else `validate_on_host` scores an epoch."""
+    """A loop with its data. `validation` goes into the loop, or else `validate_on_host` scores an epoch."""
 
     loop: Loop
     feed: Feed
@@ -177,9 +177,9 @@ class Engine:
                 steps //= 2
         run = self.current_run()
         return DivergenceError(
-            f"training diverged at step {run.step + 1}, in epoch {run.epoch + 1}: the loss or a parameter is no "
-            "longer finite. Lower the learning rate, scale the data, or look for a gradient that is undefined, "
-            "as a norm's is at zero. This error's .run holds the last finite state",
+            f"training diverged at step {run.step + 1}, in epoch {run.epoch + 1}: the loss or a parameter "
+            "is no longer finite. Lower the learning rate, scale the data, or look for a gradient that is "
+            "undefined, as a norm's is at zero. This error's .run holds the last finite state",
             run,
         )
 

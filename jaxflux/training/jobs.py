@@ -139,7 +139,8 @@ def _validation_on_host(validator: Validator, validation: Any, reader: Pairs, ha
 def _mixed_dtype(dtype: Any) -> str | None:
     if dtype is not None and jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
         raise ValueError(
-            f"compute_dtype must be bfloat16 or float32, not {jnp.dtype(dtype)}: in float16 small gradients vanish"
+            f"compute_dtype must be bfloat16 or float32, not {jnp.dtype(dtype)}: "
+            "in float16 small gradients vanish"
         )
     return None if dtype is None else jnp.dtype(dtype).name
 

@@ -93,8 +93,8 @@ def train_many(
     `optax.adam`. `options` are those of `train`, but for callbacks and checkpoints.
 
     >>> x = np.linspace(-1, 1, 20)[:, None]
-    >>> rates = [0.001, 0.5, 50.0]
-    >>> runs = jf.train_many(jf.Dense(1, 1), jf.mse, (x, 2 * x), jf.Descent(), learning_rates=rates, epochs=50)
+    >>> model, rates = jf.Dense(1, 1), [0.001, 0.5, 50.0]
+    >>> runs = jf.train_many(model, jf.mse, (x, 2 * x), jf.Descent(), learning_rates=rates, epochs=50)
     >>> [run.diverged for run in runs], runs.best() is runs[1]
     ([False, False, True], True)
     """

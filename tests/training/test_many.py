@@ -1,0 +1,56 @@
+import numpy as np
+import optax
+import pytest
+from training_kit import CLASSIFIER, LINE, STATEFUL, X, Y, assert_close, problem
+
+import jaxflux as jf
+
+
+def assert_follows(member, single):
+    assert (member.epoch, member.step, list(member.history)) == (
+        single.epoch,
+        single.step,
+        list(single.history),
+    )
+    parts = lambda run: (run.params, run.history, run.best_params)
+    assert_close(parts(member), parts(single), 1e-4)
+
+
+def test_each_seed_follows_its_single_run_and_can_continue():
+    arguments = jf.logitcrossentropy, jf.DataLoader((X, Y), 16, shuffle=True), jf.Momentum(0.05)
+    options = {"validation": (X, Y), "metrics": [jf.accuracy]}
+    runs = jf.train_many(STATEFUL, *arguments, seeds=[5, 0, 9], epochs=4, **options)
+    for seed, member in zip([5, 0, 9], runs):
+        assert_follows(
+            member, jf.train(STATEFUL, STATEFUL.init(seed), *arguments, epochs=4, seed=seed, **options)
+        )
+    longer = jf.train(STATEFUL, STATEFUL.init(9), *arguments, epochs=6, seed=9, **options)
+    assert_follows(jf.train(STATEFUL, runs[2], *arguments, epochs=2, **options), longer)
+    assert runs.best() is min(runs, key=lambda run: run.history["val_loss"][-1])
+    assert runs.best("val_accuracy") is max(runs, key=lambda run: run.history["val_accuracy"][-1])
+    assert_close(runs.predict(X), np.mean([STATEFUL(run.params, X) for run in runs], 0))
+
+
+@pytest.mark.parametrize("optimizer", [jf.Descent(), optax.sgd])
+def test_a_rate_that_diverges_leaves_the_others_unharmed(optimizer):
+    runs = jf.train_many(LINE, jf.mse, (X, Y), optimizer, learning_rates=[0.1, 1e6, 0.01], epochs=20)
+    assert [run.diverged for run in runs] == [False, True, False]
+    for member, rate in zip(runs[::2], [0.1, 0.01]):
+        assert_follows(member, jf.train(LINE, LINE.init(0), jf.mse, (X, Y), jf.Descent(rate), epochs=20))
+    assert runs[1].step < 20 and np.isfinite(runs[1].params["weight"]).all()
+    assert_close(runs.predict(X), (LINE(runs[0].params, X) + LINE(runs[2].params, X)) / 2)
+
+
+@pytest.mark.parametrize("form", [tuple, lambda batch: [batch]], ids=["in the loop", "on the host"])
+def test_members_stop_early_each_by_itself(form):
+    arguments = jf.logitcrossentropy, (X, Y), jf.Adam(0.1)
+    options = {
+        "validation": form(problem(seed=1)[::2]),
+        "patience": 3,
+        "plateau": jf.Plateau(0.5, 2),
+        "epochs": 99,
+    }
+    runs = jf.train_many(CLASSIFIER, *arguments, seeds=3, **options)
+    assert len({run.epoch for run in runs}) > 1
+    for seed, member in enumerate(runs):
+        assert_follows(member, jf.train(CLASSIFIER, CLASSIFIER.init(seed), *arguments, seed=seed, **options))
