@@ -90,3 +90,11 @@ def test_a_chain_takes_ragged_bags_and_offsets_beyond_the_vocabulary():
 def test_offsets_must_rise_from_zero(offsets):
     with pytest.raises(jf.SizeError, match="offsets that rise from 0 to at most 3"):
         jf.EmbeddingBag(5, 3)(PARAMS, ([0, 1, 2], offsets))
+
+
+def test_training_and_prediction_name_an_index_out_of_range():
+    model, x = jf.Chain(TABLE, jf.identity), np.array([0, 1, 5, 2])
+    with pytest.raises(jf.SizeError, match="but got 5"):
+        jf.train(model, (PARAMS, {}), jf.mse, (x, np.zeros((4, 3))), jf.Descent())
+    with pytest.raises(jf.SizeError, match="but got 5"):
+        jf.predict(model, (PARAMS, {}), x)
