@@ -42,7 +42,12 @@ def save(path: str | os.PathLike[str], model: Any, params_or_run: Tree) -> None:
         "model": json.dumps(architecture.encode(model)),
         "tree": json.dumps(tree),
     }
-    write_atomically(Path(path).expanduser(), safetensors.numpy.save(tensors, header))
+    try:
+        write_atomically(
+            Path(path).expanduser(), lambda new: safetensors.numpy.save_file(tensors, new, header)
+        )
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{path} was not written: {error}") from None
 
 
 def load(path: str | os.PathLike[str], model: Any = None) -> tuple[Any, Tree]:

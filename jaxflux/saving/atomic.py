@@ -4,33 +4,34 @@ import contextlib
 import errno
 import glob
 import os
-import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Has `write` fill a new file, which then takes the place of `path`."""
     path = path.resolve()
     if path.exists() and not path.is_file():
         raise FileExistsError(errno.EEXIST, "can't save over a folder or a device", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     with _alone_in(path.parent):
         # A killed writer can't tidy up, so the next one does.
-        for stale in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
-            stale.unlink(missing_ok=True)
-        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-        try:
-            with partial.open("xb") as file:
-                if path.exists():
-                    shutil.copymode(path, partial)
-                file.write(data)
-                file.flush()
+        for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+            shutil.rmtree(stale, ignore_errors=True)
+        # A folder, so that it also holds any temporary file that `write` makes for itself.
+        with tempfile.TemporaryDirectory(".partial", f".{path.name}.", path.parent) as folder:
+            new = Path(folder) / path.name
+            new.touch()
+            permissions = (path if path.exists() else new).stat().st_mode
+            write(new)
+            with new.open("r+b") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(PermissionError):  # Not every file system has permissions.
+                new.chmod(permissions)
+            new.replace(path)
 
 
 @contextlib.contextmanager

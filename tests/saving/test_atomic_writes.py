@@ -14,7 +14,7 @@ from jaxflux.saving import atomic
 KILLED_WHILE_WRITING = """
 import os, pathlib, runpy, signal, sys
 os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
-runpy.run_path(sys.argv[1])["write_atomically"](pathlib.Path(sys.argv[2]), b"new")
+runpy.run_path(sys.argv[1])["write_atomically"](pathlib.Path(sys.argv[2]), lambda new: new.write_text("new"))
 """
 
 
@@ -65,5 +65,7 @@ def test_links_and_permissions_stay_and_folders_are_made(path):
     assert path.stat().st_mode & 0o777 == 0o640
     jf.save(path.parent / "a" / "b", None, 1)
     assert jf.load(path.parent / "a" / "b") == (None, 1)
+    (path.parent / "plain").touch()
+    assert (path.parent / "a" / "b").stat().st_mode == (path.parent / "plain").stat().st_mode
     with pytest.raises(FileExistsError, match="folder"):
         jf.save(path.parent / "a", None, 1)
