@@ -27,7 +27,6 @@ _RANGES = {
     **dict.fromkeys(["rho", "beta"], _FRACTION),
 }
 _PAIRS = ("beta", "ell", "gamma")
-_SCHEDULES = ("learning_rate",)
 
 
 class Optimiser(Description):
@@ -51,7 +50,7 @@ class Optimiser(Description):
                 if not hasattr(value, "__len__") or len(value) != 2:
                     raise ValueError(f"{type(self).__name__}: {name} must be two numbers, but is {value!r}")
                 vars(self)[name] = tuple(self._checked(name, entry) for entry in value)
-            elif not (name in _SCHEDULES and callable(value)):
+            elif not (name == "learning_rate" and callable(value)):
                 vars(self)[name] = self._checked(name, value)
 
     def _checked(self, name: str, value: Any) -> Any:
@@ -63,6 +62,10 @@ class Optimiser(Description):
         if not valid(float(value)):
             raise ValueError(f"{type(self).__name__}: {name} must be {wording}, but is {value}")
         return float(value)
+
+    def _require_positive(self, name: str, value: Any) -> None:
+        if isinstance(value, float) and value <= 0:
+            raise ValueError(f"{type(self).__name__}: {name} must be positive, but is {value}")
 
     @property
     def _is_ours(self) -> bool:

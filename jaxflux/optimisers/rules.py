@@ -1,44 +1,18 @@
 """Rules that turn a gradient into a step.
 
 In the formulas `g` is the gradient, `η` the learning rate and `ε` epsilon, and the step is subtracted from
-the parameters. `m` and `v` are moving averages of `g` and `g²` with the decays `beta`, and a hat marks their
-correction for starting at 0. Every array has its parameter's shape.
+the parameters. `m` and `v` are moving averages of `g` and `g²`. Every array has its parameter's shape.
 """
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
 
-import jax
 import optax
 from optax import GradientTransformation
 
 from ..arrays import Tree
 from .base import Optimiser, Pair, Rate
 
-__all__ = [
-    "AMSGrad",
-    "AdaBelief",
-    "AdaDelta",
-    "AdaGrad",
-    "AdaMax",
-    "Adam",
-    "AdamW",
-    "Descent",
-    "Lion",
-    "Momentum",
-    "NAdam",
-    "Nesterov",
-    "OAdam",
-    "RAdam",
-    "RMSProp",
-    "Rprop",
-]
-
-
-def _starting_from(rule: GradientTransformation, change: Callable[[Any], Any]) -> GradientTransformation:
-    """`rule` with `change` applied to its first state, where Flux starts from other values than optax."""
-    return GradientTransformation(lambda params: change(rule.init(params)), rule.update)
+__all__ = ["AdaDelta", "AdaGrad", "Descent", "Lion", "Momentum", "Nesterov", "RMSProp", "Rprop"]
 
 
 class Descent(Optimiser):
@@ -101,135 +75,6 @@ class RMSProp(Optimiser):
         )
 
 
-class _Moments(Optimiser):
-    """The settings of Adam and its relatives."""
-
-    learning_rate: Rate = 0.001
-    beta: Pair = (0.9, 0.999)
-    epsilon: float = 1e-8
-
-
-class Adam(_Moments):
-    """The step is `η * m̂ / (sqrt(v̂) + ε)`, for moving averages of `g` and `g²` with the decays `beta`.
-
-    >>> jf.Adam(0.01) == jf.Adam(learning_rate=0.01, beta=(0.9, 0.999))
-    True
-    """
-
-    def transformation(self) -> GradientTransformation:
-        return optax.adam(self.learning_rate, *self.beta, self.epsilon)
-
-
-class AdamW(Optimiser):
-    """Adam's step plus `η * decay * x`, or `decay * x` without `couple`. By default there is no decay.
-
-    >>> jf.AdamW(decay=0.01)
-    AdamW(decay=0.01)
-    """
-
-    learning_rate: Rate = 0.001
-    beta: Pair = (0.9, 0.999)
-    decay: float = 0.0
-    epsilon: float = 1e-8
-    _: KW_ONLY
-    couple: bool = True
-
-    def transformation(self) -> GradientTransformation:
-        if self.couple:
-            return optax.adamw(self.learning_rate, *self.beta, self.epsilon, weight_decay=self.decay)
-        adam = optax.adam(self.learning_rate, *self.beta, self.epsilon)
-        return optax.chain(adam, optax.add_decayed_weights(-self.decay))
-
-
-class RAdam(_Moments):
-    """Rectified Adam: the step is `η * m̂` until `v` can be trusted, then Adam's times a factor that nears 1.
-
-    >>> jf.RAdam().beta
-    (0.9, 0.999)
-    """
-
-    def transformation(self) -> GradientTransformation:
-        return optax.radam(self.learning_rate, *self.beta, self.epsilon, threshold=4.0)
-
-
-class AdaMax(_Moments):
-    """Adam with the maximum norm: with `u = max(beta[1] * u, |g| + ε)`, the step is `η * m̂ / u`.
-
-    >>> jf.AdaMax(0.002)
-    AdaMax(0.002)
-    """
-
-    def transformation(self) -> GradientTransformation:
-        return optax.adamax(self.learning_rate, *self.beta, self.epsilon)
-
-
-class AMSGrad(_Moments):
-    """The step is `η * m / (sqrt(u) + ε)`, where `u` is the largest `v` so far. All three start at `ε`.
-
-    >>> jf.AMSGrad().epsilon
-    1e-08
-    """
-
-    def transformation(self) -> GradientTransformation:
-        def at_epsilon(state: Any) -> Any:
-            moments = {name: getattr(state, name) for name in ("mu", "nu", "nu_max")}
-            return state._replace(**jax.tree.map(lambda zeros: zeros + self.epsilon, moments))
-
-        rule = optax.scale_by_amsgrad(
-            *self.beta, self.epsilon, bias_correction_mu=False, bias_correction_nu=False
-        )
-        return optax.chain(_starting_from(rule, at_epsilon), optax.scale_by_learning_rate(self.learning_rate))
-
-
-class NAdam(_Moments):
-    """Adam that looks ahead: the step is `η * (beta[0] * m̂ + (1 - beta[0]) * ĝ) / (sqrt(beta[1] * v̂) + ε)`.
-
-    >>> jf.NAdam(0.002, (0.8, 0.99))
-    NAdam(0.002, (0.8, 0.99))
-    """
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require_positive(self, "beta[1]", self.beta[1])
-
-    def transformation(self) -> GradientTransformation:
-        # Flux's factor under the root, taken out of it.
-        factor = self.beta[1] ** -0.5
-        return optax.chain(
-            optax.nadam(self.learning_rate, *self.beta, self.epsilon * factor), optax.scale(factor)
-        )
-
-
-class OAdam(_Moments):
-    """Optimistic Adam, for adversarial training: twice Adam's step, less Adam's previous step.
-
-    >>> jf.OAdam().beta
-    (0.5, 0.9)
-    """
-
-    beta: Pair = (0.5, 0.9)
-
-    def transformation(self) -> GradientTransformation:
-        optimism = _starting_from(
-            optax.scale_by_optimistic_gradient(),
-            lambda state: state._replace(is_initial_step=~state.is_initial_step),
-        )
-        return optax.chain(optax.adam(self.learning_rate, *self.beta, self.epsilon), optimism)
-
-
-class AdaBelief(_Moments):
-    """The step is `η * m̂ / (sqrt(ŝ) + ε)`, where `s` is a moving average of `(g - m)²`, plus `ε` each step.
-
-    >>> jf.AdaBelief().epsilon
-    1e-16
-    """
-
-    epsilon: float = 1e-16
-
-    def transformation(self) -> GradientTransformation:
-        return optax.adabelief(self.learning_rate, *self.beta, self.epsilon, self.epsilon)
-
-
 class AdaGrad(Optimiser):
     """The step is `η * g / sqrt(ε + Σg²)`, where the sum runs over all steps so far.
 
@@ -278,7 +123,7 @@ class Lion(Optimiser):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_positive(self, "beta[1]", self.beta[1])
+        self._require_positive("beta[1]", self.beta[1])
 
     def transformation(self) -> GradientTransformation:
         # Substituting the new `m` and dividing by β₂ gives optax's rule with these decays.
@@ -305,9 +150,9 @@ class Rprop(Optimiser):
         super().__post_init__()
         if callable(self.learning_rate):
             raise TypeError("Rprop adapts its own step sizes, so its learning_rate can't be a schedule")
-        _require_positive(self, "learning_rate", self.learning_rate)
-        _require_positive(self, "ell[1] - ell[0]", self.ell[1] - self.ell[0])
-        _require_positive(self, "gamma[1] - gamma[0]", self.gamma[1] - self.gamma[0])
+        self._require_positive("learning_rate", self.learning_rate)
+        self._require_positive("ell[1] - ell[0]", self.ell[1] - self.ell[0])
+        self._require_positive("gamma[1] - gamma[0]", self.gamma[1] - self.gamma[0])
 
     def transformation(self) -> GradientTransformation:
         # Sizes are kept as multiples of the rate, so the first state is the same for every rate.
@@ -319,8 +164,3 @@ class Rprop(Optimiser):
             return state.prev_updates, state
 
         return optax.chain(GradientTransformation(rule.init, update), optax.scale(-self.learning_rate))
-
-
-def _require_positive(optimiser: Optimiser, name: str, value: Any) -> None:
-    if isinstance(value, float) and value <= 0:
-        raise ValueError(f"{type(optimiser).__name__}: {name} must be positive, but is {value}")

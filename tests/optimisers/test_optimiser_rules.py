@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from julia_calls import evaluate
 
 import jaxflux as jf
-from jaxflux.optimisers import rules
+from jaxflux.optimisers import adam, rules
 from jaxflux.optimisers.modifiers import Modifier
 
 CASES = cases("optimisers")
@@ -76,7 +76,7 @@ def test_is_a_value_with_the_settings_that_flux_has(name):
             assert ours == pytest.approx(value)
 
 
-@pytest.mark.parametrize("name", rules.__all__)
+@pytest.mark.parametrize("name", adam.__all__ + rules.__all__)
 def test_a_traced_rate_on_a_flat_vector_equals_the_plain_rule(name):
     optimizer = getattr(jf, name)(learning_rate=0.03)
     flat = lambda tree: ravel_pytree(tree)[0]
@@ -124,9 +124,9 @@ def test_ours_and_optax_mix_without_a_change_of_sign(optimizer):
     assert_close(trajectory(optimizer), trajectory(optax.chain(optax.clip(1), optax.adam(0.1))))
 
 
-@pytest.mark.parametrize("adam", [jf.Adam(0.05), optax.adam(0.05)])
-def test_decay_after_a_rule_shrinks_the_weights(adam):
-    actual = trajectory(jf.OptimiserChain(adam, jf.WeightDecay(0.1)))
+@pytest.mark.parametrize("rule", [jf.Adam(0.05), optax.adam(0.05)])
+def test_decay_after_a_rule_shrinks_the_weights(rule):
+    actual = trajectory(jf.OptimiserChain(rule, jf.WeightDecay(0.1)))
     assert_close(actual, stacked(CASES["adamw_decay_uncoupled"]["output"]))
 
 
