@@ -116,6 +116,11 @@ def class_terms(
     prediction, target = as_floats(prediction), as_array(target)
     axes = normalize_axis_tuple(axis, prediction.ndim)
     shape = tuple(size for position, size in enumerate(prediction.shape) if position not in axes)
+    if all(prediction.shape[position] == 1 for position in axes):
+        raise ValueError(
+            f"a prediction of shape {prediction.shape} has one class on axis {axis}, so it can't be wrong: "
+            "give each class a column, or use a binary loss such as logitbinarycrossentropy"
+        )
     weights = aligned_weights(weights, shape)
     spread = None if weights is None else jnp.expand_dims(weights, axes)
     prediction = shielded(prediction, spread)

@@ -66,6 +66,7 @@ def test_integer_classes_equal_one_hot_rows(loss):
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())
 def test_logitcrossentropy_for_any_shape_axis_and_weights(shape, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
+    shape[axis] += 1
     random = np.random.default_rng(0)
     logits = random.normal(size=shape)
     classes = random.integers(0, shape[axis], np.delete(shape, axis))
@@ -160,6 +161,7 @@ def test_a_logit_form_can_stand_in_for_its_plain_form(plain, logit):
         (lambda: jf.mae(np.ones((3, 2)), np.ones((2, 3))), "transpose"),
         (lambda: jf.crossentropy(P, CLASSES[..., None]), r"target.reshape\(4, 2\)"),
         (lambda: jf.crossentropy(P, CLASSES[:3]), r"integer classes of shape \(4, 2\)"),
+        (lambda: jf.logitcrossentropy([[2], [3]], [[0], [1]]), "one class.*logitbinarycrossentropy"),
         (lambda: jf.crossentropy([[2, -1]], [0]), "has -1 .*logitcrossentropy"),
         (lambda: jf.binarycrossentropy([2.5], [0]), "has 2.5 .*logitbinarycrossentropy"),
         (lambda: jf.logitbinarycrossentropy([0, 0], [1, -1]), "has -1 at index 1"),
