@@ -9,6 +9,7 @@ import optax
 
 from ..arrays import Tree
 from ..layers.base import full_precision
+from ..optimisers.modifiers import Modifier
 from .freezing import assign_roles
 from .packing import Packing, initial_state
 from .slicing import scan_slices
@@ -126,6 +127,10 @@ def _in_dtype_of(old: Any, new: Any) -> Any:
 
 
 def check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, Modifier):
+        raise TypeError(
+            f"{optimizer} changes a gradient but takes no step: use jf.OptimiserChain({optimizer}, jf.Adam())"
+        )
     if isinstance(optimizer, type) or not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"expected an optimiser, such as jf.Adam() or optax.adam(1e-3), but got {optimizer!r}"

@@ -176,3 +176,8 @@ def test_clipnorm_of_huge_zero_and_infinite_gradients():
 def test_bad_settings_are_refused(code, message):
     with pytest.raises((TypeError, ValueError), match=message):
         eval(code, vars(jf))
+
+
+def test_training_refuses_a_modifier_alone():
+    with pytest.raises(TypeError, match=r"OptimiserChain\(ClipGrad\(\), "):
+        jf.minimize(lambda params, batch, key: params["bias"].sum(), PARAMS, jf.ClipGrad())
