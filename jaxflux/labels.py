@@ -147,7 +147,11 @@ def accuracy(prediction: Any, target: Any, *, threshold: float = 0.5, weights: A
         require(_is_one, totals, weights, rule)
         right, valid = columns.argmax(-1) == target.argmax(-1), _is_one(totals)
     right &= ~jnp.isnan(columns).any(-1)
-    return aggregate(jnp.where(valid, right.astype(scores.dtype), jnp.nan), weights, jnp.mean)
+    hits = jnp.where(valid, right.astype(scores.dtype), jnp.nan)
+    if weights is None:
+        # XLA turns division by a known count into a product, which would make 41 of 41 less than 1.
+        return hits.sum() / jax.lax.optimization_barrier(jnp.asarray(hits.size, hits.dtype))
+    return aggregate(hits, weights, jnp.mean)
 
 
 def _is_binary(target: Any) -> Any:

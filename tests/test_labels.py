@@ -126,3 +126,11 @@ def test_a_bad_target_is_an_error_or_nan_when_traced(prediction, target, message
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("count", [41, 330])
+def test_a_perfect_accuracy_is_exactly_one(count):
+    ones = np.ones(count)
+    assert jf.accuracy(ones, ones) == jax.jit(jf.accuracy)(ones, ones) == 1
+    assert jax.jit(jf.accuracy)(ones, ones, weights=ones) == 1
+    assert (jax.jit(jax.vmap(jf.accuracy))(ones[None], ones[None]) == 1).all()
