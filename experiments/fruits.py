@@ -32,6 +32,11 @@ def measure(photo: np.ndarray) -> dict[str, Any]:
     }
 
 
+def truth(rows: pd.DataFrame) -> np.ndarray:
+    """0 for an apple and 1 for a banana, as a column."""
+    return rows[["folder"]].isin([BANANAS, TEST_BANANAS]).to_numpy(np.float32)
+
+
 def neuron(green: Any, weight: Any, threshold: Any) -> Any:
     """Near 0 for an apple and near 1 for a banana, if the weight and the threshold are well chosen."""
     return jf.sigmoid(weight * green - threshold)
@@ -74,39 +79,34 @@ def run(
     fruit_figures.colours(report, apples, bananas)
 
     # 2. A neuron set by hand, and a loss that scores any setting on the mean apple and the mean banana.
-    def truth(rows: pd.DataFrame) -> np.ndarray:
-        return rows[["folder"]].isin([BANANAS, TEST_BANANAS]).to_numpy(np.float32)
-
     def two_point_loss(weight: Any, threshold: Any) -> Any:
         apple, banana = (neuron(rows["green"].mean(), weight, threshold) for rows in (apples, bananas))
         return (0 - apple) ** 2 + (1 - banana) ** 2
 
-    metrics: Metrics = {
-        "hand_set_accuracy": jf.accuracy(neuron(train[["green"]].values, 60, 24), truth(train))
-    }
+    by_hand = neuron(train[["green"]].to_numpy(), weight=60, threshold=24)
+    metrics: Metrics = {"hand_set_accuracy": jf.accuracy(by_hand, truth(train))}
     fruit_figures.by_hand(report, neuron, two_point_loss, apples, bananas)
     if explore:
         fruit_figures.explore(neuron, two_point_loss, apples, bananas)
 
     # 3. The same neuron finds its own setting, from the article's start. Further weights start at random.
     def inputs(rows: pd.DataFrame) -> np.ndarray:
-        x, training_x = rows[list(features)].to_numpy(), train[list(features)].to_numpy()
-        return jf.images.min_max_scale(x, training_x) if scale else x
+        values = rows[list(features)].to_numpy()
+        return jf.images.min_max_scale(values, reference=train[list(features)]) if scale else values
 
     model = jf.Dense(len(features), 1, jf.sigmoid)
     start = {"weight": model.init(seed)["weight"].at[0].set(0.3373), "bias": np.float32([0.8430])}
-    params = jf.train(
-        model, start, jf.mse, (inputs(train), truth(train)), jf.Descent(0.1), epochs=epochs
-    ).params
+    x, y = inputs(train), truth(train)
+    params = jf.train(model, start, jf.mse, (x, y), jf.Descent(0.1), epochs=epochs).params
     fruit_figures.sigmoids(report, model, start, params, inputs(apples), inputs(bananas), features, scale)
 
     metrics["weight"], metrics["bias"] = params["weight"].squeeze(), params["bias"].squeeze()
-    metrics["loss"] = jf.mse(model(params, inputs(train)), truth(train))
-    metrics["accuracy"] = jf.accuracy(model(params, inputs(train)), truth(train))
+    metrics["loss"] = jf.mse(model(params, x), y)
+    metrics["accuracy"] = jf.accuracy(model(params, x), y)
     if len(test):
         metrics["test_accuracy"] = jf.accuracy(model(params, inputs(test)), truth(test))
     if len(yellow := table[table["folder"] == YELLOW_APPLES]):
-        metrics["yellow_apples_as_bananas"] = (model(params, inputs(yellow)) > 0.5).mean()
+        metrics["yellow_apples_as_bananas"] = np.mean(np.asarray(model(params, inputs(yellow))) > 0.5)
 
     # 4. New photos: the further the output is from 0.5, the surer the neuron.
     metrics["classified"] = {}

@@ -148,7 +148,9 @@ def _plain(value: Any) -> Any:
     """`value` with Python's own numbers and lists in place of arrays."""
     if isinstance(value, dict):
         return {name: _plain(entry) for name, entry in value.items()}
-    return np.asarray(value).tolist()
+    array = np.asarray(value)
+    # By way of its shortest digits, a float32 0.96 stays 0.96 and doesn't become 0.9599999785.
+    return (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
 
 
 def _save(report: Report, metrics: Metrics, settings: dict[str, Any], seconds: float) -> None:

@@ -10,7 +10,6 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 import jaxflux as jf
-from jaxflux.training.run import Run
 
 CORNERS = np.array([[0, 0], [1, 0], [0, 2], [1, 2]])
 # Class 1 lies right of x1 = 0.25.
@@ -46,7 +45,7 @@ def test_draws_on_the_given_axes_or_on_new_ones_and_changes_no_setting(draw, ax)
 
 
 def test_history_draws_each_curve_over_epochs_from_one(ax):
-    run = Run({}, {}, history={"loss": np.array([3.0, 2.0]), "per_class": np.ones((2, 5))})
+    run = jf.Run({}, {}, history={"loss": np.array([3.0, 2.0]), "per_class": np.ones((2, 5))})
     (line,) = jf.plot.history(run, log=True, ax=ax).lines
     assert line.get_xydata().tolist() == [[1, 3], [2, 2]]
     assert (ax.get_yscale(), ax.get_ylabel()) == ("log", "loss")
