@@ -1,0 +1,1 @@
+"""Measurements of jaxflux: beside its peers, across devices, and through each interface."""

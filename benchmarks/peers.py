@@ -1,0 +1,55 @@
+"""`python -m benchmarks.peers` trains the same jobs in jaxflux and in its peers, side by side."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from . import report, sweep
+from .frameworks import FRAMEWORKS
+from .measuring import describe_machine, in_new_process, measure
+from .workloads import NAMED
+
+
+def main(
+    jobs: tuple[str, ...] = tuple(NAMED),
+    frameworks: tuple[str, ...] = tuple(FRAMEWORKS),
+    sweep_draws: int = 0,
+    seed: int = 0,
+    device: Literal["cpu", "gpu", "tpu"] = "cpu",
+    out: Path = Path("results/peers"),
+) -> None:
+    """Prints a table, and writes it with a chart and all figures as JSON.
+
+    Args:
+        jobs: The named jobs to time.
+        frameworks: The libraries to time.
+        sweep_draws: In place of the named jobs, draw so many models from each family.
+        seed: Where the sweep's sizes come from.
+        device: Where every library runs.
+        out: The folder for the results.
+    """
+    if unknown := (set(jobs) - set(NAMED)) | (set(frameworks) - set(FRAMEWORKS)):
+        sys.exit(
+            f"unknown: {sorted(unknown)}. The jobs are {list(NAMED)}, and the frameworks {list(FRAMEWORKS)}"
+        )
+    machine = in_new_process(describe_machine, device)
+    # A named job gets a new process, so that its cold start and its peak memory are its own.
+    groups = [sweep.names(seed, sweep_draws)] if sweep_draws else [[job] for job in jobs]
+    results = []
+    out.mkdir(parents=True, exist_ok=True)
+    for names in groups:
+        for framework in frameworks:
+            print(f"{framework}: {names[0] if len(names) == 1 else 'the sweep'}", file=sys.stderr, flush=True)
+            results += in_new_process(measure, device, framework, names, device)
+            (out / "results.json").write_text(json.dumps({"machine": machine, "results": results}, indent=1))
+    text = report.tables(machine, results, details=not sweep_draws)
+    (out / "results.md").write_text(text)
+    report.chart(machine, results, out / "chart.png")
+    print(text)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,96 @@
+"""The peers' results as Markdown tables and a chart."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from .measuring import Result, find
+
+_JAX_PEERS = ["keras", "linen", "nnx", "equinox"]
+# Libraries draw different first weights, so a loss may stray from the median by this share of the first.
+_LOSS_SPREAD = 0.25
+
+
+def markdown(table: pd.DataFrame) -> str:
+    """Three significant digits, and a dash where there is no figure."""
+    cell = lambda value: (
+        value if isinstance(value, str) else "-" if pd.isna(value) else f"{float(f'{value:.3g}'):g}"
+    )
+    rows = [[table.index.name or "", *table.columns], ["---"] * (1 + table.shape[1])]
+    rows += [[str(name), *map(cell, row)] for name, row in table.iterrows()]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _pivot(results: list[Result], figure: str) -> pd.DataFrame:
+    table: dict[str, dict[str, Any]] = {}
+    for result in results:
+        table.setdefault(result["framework"], {})[result["job"]] = result.get(figure)
+    return pd.DataFrame(table, dtype=float).rename_axis("job")
+
+
+def speed_ups(warm: pd.DataFrame, peers: list[str] | None = None) -> pd.Series:
+    """The fastest peer's time over ours, for each job."""
+    others = warm.drop(columns="jaxflux")
+    return others.filter(peers or others.columns).min(axis=1) / warm["jaxflux"]
+
+
+def stray_losses(results: list[Result]) -> list[str]:
+    """Where a library ends far from the others, which would mean that it did other work."""
+    after, before = _pivot(results, "loss"), _pivot(results, "loss_before").median(axis=1)
+    distance = after.sub(after.median(axis=1), axis=0).abs().div(before, axis=0)
+    ran = [(r["job"], r["framework"]) for r in results if "loss" in r]
+    return [f"{job} in {name}" for job, name in ran if not distance.at[job, name] <= _LOSS_SPREAD]
+
+
+def tables(machine: Result, results: list[Result], *, details: bool) -> str:
+    warm = _pivot(results, "warm")
+    share = 100 * _pivot(results, "flops") / warm / machine["matrix_rate"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    parts = [
+        f"{machine['device']}; matrix product at {machine['matrix_rate'] / 1e9:.0f} GFLOP/s; {versions}\n"
+    ]
+    headline = warm.copy()
+    if "jaxflux" in warm and warm.shape[1] > 1:
+        headline["best peer / ours"] = speed_ups(warm)
+        headline["best JAX peer / ours"] = speed_ups(warm, _JAX_PEERS)
+    parts += ["Warm seconds\n", markdown(headline)]
+    for name in headline.columns[warm.shape[1] :]:
+        if len(ratios := headline[name].dropna()):
+            parts.append(f"Geometric mean of {name}: {statistics.geometric_mean(ratios):.2f}\n")
+    if details:
+        parts += ["Seconds to the end of the first epoch\n", markdown(_pivot(results, "cold"))]
+        parts += ["Peak memory of the process, MB\n", markdown(_pivot(results, "peak_bytes") / 1e6)]
+    else:
+        parts += ["".join(f"- {name}: `{find(name).about}`\n" for name in warm.index)]
+    parts += ["Share of the matrix product's rate, %\n", markdown(share)]
+    parts += ["Loss after training\n", markdown(_pivot(results, "loss"))]
+    strays = stray_losses(results)
+    parts.append(
+        f"Losses that are not comparable: {', '.join(strays)}\n" if strays else "All losses are comparable.\n"
+    )
+    parts += dict.fromkeys(f"{r['framework']} {r['error']}\n" for r in results if "error" in r)
+    return "\n".join(parts)
+
+
+def chart(machine: Result, results: list[Result], path: Path) -> None:
+    """Each peer's warm time as a multiple of ours."""
+    warm = _pivot(results, "warm").dropna(axis=1, how="all")
+    if "jaxflux" not in warm or warm.shape[1] < 2:
+        return
+    figure = Figure(figsize=(8, 1.6 + 0.36 * len(warm)), layout="constrained")
+    ax = figure.subplots()
+    best = speed_ups(warm)
+    ax.barh(warm.index, best - 1, left=1, height=0.7, color="#d5e3f1", label="lead over the fastest peer")
+    for name, marker in zip(warm.columns.drop("jaxflux"), "osD^vP"):
+        ax.scatter(warm[name] / warm["jaxflux"], warm.index, 28, marker=marker, label=name, zorder=3)
+    ax.axvline(1, color="black", linewidth=1)
+    ax.set_yticks(range(len(warm)), [f"{name}  {ratio:.1f}x" for name, ratio in best.items()])
+    ax.set(xscale="log", xlabel="training time as a multiple of jaxflux's", title=machine["device"])
+    ax.xaxis.set_major_formatter("{x:g}x")
+    ax.invert_yaxis()
+    ax.grid(axis="x", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=120)
