@@ -111,7 +111,7 @@ def workload(name: str) -> Workload:
         layers, sample, batch = FAMILIES[family](draw)
         shape = jf.outputsize(jf.Chain(layers), (2, *sample))[1:]
         head = [jf.flatten] * (len(shape) > 1) + [jf.Dense(math.prod(shape), _CLASSES)]
-        tokens = layers[0].in_features if family == "embedding" else 0
+        tokens = layers[0].in_size if family == "embedding" else 0
         shown = f"{len(layers)} x {layers[-1]}" if family == "mlp" else ", ".join(map(_show, layers))
         job = Workload(
             name,

@@ -19,16 +19,19 @@ if TYPE_CHECKING:
     from . import datasets, export, images, interop, plot  # noqa: F401
 
 __version__ = "0.1.0"
-__all__: list[str] = []
-__all__ += activation_functions.__all__
-__all__ += initialisers.__all__
-__all__ += labels.__all__
-__all__ += layers.__all__
-__all__ += losses.__all__
-__all__ += optimisers.__all__
-__all__ += saving.__all__
-__all__ += training.__all__
-__all__ += trees.__all__
+# Type checkers can't compute this list, and follow the imports above.
+if not TYPE_CHECKING:
+    __all__ = [
+        *activation_functions.__all__,
+        *initialisers.__all__,
+        *labels.__all__,
+        *layers.__all__,
+        *losses.__all__,
+        *optimisers.__all__,
+        *saving.__all__,
+        *training.__all__,
+        *trees.__all__,
+    ]
 
 # These load heavy libraries, so each is imported when first used.
 _ON_DEMAND = ("datasets", "export", "images", "interop", "plot")

@@ -34,7 +34,7 @@ def _build(layer: Any, before: Shape, key: jax.Array) -> Any:
         case jf.MultiHeadAttention():
             return eqx.nn.MultiheadAttention(layer.nheads, size, key=key)
         case jf.Embedding():
-            return eqx.nn.Embedding(layer.in_features, layer.out_features, key=key)
+            return eqx.nn.Embedding(layer.in_size, layer.out_features, key=key)
     return None
 
 

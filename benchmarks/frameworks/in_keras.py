@@ -38,9 +38,7 @@ def _apply(layer: Any, before: Shape, x: Any) -> Any:
         case jf.MultiHeadAttention():
             x = layers.MultiHeadAttention(layer.nheads, before[-1] // layer.nheads, use_bias=False)(x, x)
         case jf.Embedding():
-            x = layers.Embedding(
-                layer.in_features, layer.out_features, keras.initializers.RandomNormal(0, 1)
-            )(x)
+            x = layers.Embedding(layer.in_size, layer.out_features, keras.initializers.RandomNormal(0, 1))(x)
         case jf.flatten:
             x = layers.Flatten()(x)
         case jf.mean_over_time:

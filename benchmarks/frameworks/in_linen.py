@@ -35,7 +35,7 @@ def _apply(layer: Any, x: jax.Array, training: bool) -> jax.Array:
         case jf.MultiHeadAttention():
             x = nn.MultiHeadAttention(layer.nheads, use_bias=False, kernel_init=GLOROT)(x)
         case jf.Embedding():
-            x = nn.Embed(layer.in_features, layer.out_features, embedding_init=nn.initializers.normal(1))(x)
+            x = nn.Embed(layer.in_size, layer.out_features, embedding_init=nn.initializers.normal(1))(x)
         case _:
             return layer(x)
     return getattr(layer, "activation", jf.identity)(x)

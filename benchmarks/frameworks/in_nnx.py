@@ -40,7 +40,7 @@ def _build(layer: Any, before: Shape, rngs: Any) -> Any:
             )
         case jf.Embedding():
             return nnx.Embed(
-                layer.in_features, layer.out_features, embedding_init=nnx.initializers.normal(1), rngs=rngs
+                layer.in_size, layer.out_features, embedding_init=nnx.initializers.normal(1), rngs=rngs
             )
     return layer
 

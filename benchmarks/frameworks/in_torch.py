@@ -43,7 +43,7 @@ def _build(layer: Any, before: Shape) -> Any:
         case jf.MultiHeadAttention():
             return nn.MultiheadAttention(size, layer.nheads, bias=False, batch_first=True)
         case jf.Embedding():
-            return nn.Embedding(layer.in_features, layer.out_features)
+            return nn.Embedding(layer.in_size, layer.out_features)
     return nn.Identity()
 
 

@@ -1,5 +1,7 @@
 """Layers: descriptions of a computation, which hold no arrays. One file a family."""
 
+from typing import TYPE_CHECKING
+
 from . import (
     attention,
     base,
@@ -35,20 +37,23 @@ from .reshaping import *
 from .sizes import *
 from .weightnorm import *
 
-__all__: list[str] = []
-__all__ += attention.__all__
-__all__ += base.__all__
-__all__ += cells.__all__
-__all__ += containers.__all__
-__all__ += convolution.__all__
-__all__ += dense.__all__
-__all__ += dropout.__all__
-__all__ += embedding.__all__
-__all__ += inspection.__all__
-__all__ += normalisation.__all__
-__all__ += padded.__all__
-__all__ += pooling.__all__
-__all__ += recurrent.__all__
-__all__ += reshaping.__all__
-__all__ += sizes.__all__
-__all__ += weightnorm.__all__
+# Type checkers can't compute this list, and follow the imports above.
+if not TYPE_CHECKING:
+    __all__ = [
+        *attention.__all__,
+        *base.__all__,
+        *cells.__all__,
+        *containers.__all__,
+        *convolution.__all__,
+        *dense.__all__,
+        *dropout.__all__,
+        *embedding.__all__,
+        *inspection.__all__,
+        *normalisation.__all__,
+        *padded.__all__,
+        *pooling.__all__,
+        *recurrent.__all__,
+        *reshaping.__all__,
+        *sizes.__all__,
+        *weightnorm.__all__,
+    ]

@@ -5,17 +5,17 @@ The default `agg` then gives `sum(weights * loss) / sum(weights)`, and any other
 An entry of weight 0 counts for nothing, whatever its target holds. Losses compute in float32 or wider.
 """
 
+from typing import TYPE_CHECKING
+
 from . import classification, ctc, distances, overlap
 from .classification import *
 from .ctc import *
 from .distances import *
 from .overlap import *
 
-__all__: list[str] = []
-__all__ += classification.__all__
-__all__ += ctc.__all__
-__all__ += distances.__all__
-__all__ += overlap.__all__
+# Type checkers can't compute this list, and follow the imports above.
+if not TYPE_CHECKING:
+    __all__ = [*classification.__all__, *ctc.__all__, *distances.__all__, *overlap.__all__]
 
 # With the default `agg` these are a mean over samples, so training may cut a batch into slices.
 SAMPLE_MEANS = frozenset(globals()[name] for name in __all__) - {

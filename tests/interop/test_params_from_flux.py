@@ -109,7 +109,12 @@ VCAT = function(jf.vcat, lambda *xs: np.concatenate(xs))
 DROPOUT = jf.Dropout(0.5), {"p": 0.5, "dims": None, "active": None, "rng": None}, lambda x: x
 SOFTMAX = function(jf.softmax, lambda x: np.exp(x) / np.exp(x).sum(0))
 # In Julia's axes. Each sample has 24 values.
-LINES, IMAGES, VOLUMES, SEQUENCES = normal(6, 4, 5), normal(4, 3, 2, 5), normal(2, 3, 2, 2, 5), normal(4, 6, 5)
+LINES, IMAGES, VOLUMES, SEQUENCES = (
+    normal(6, 4, 5),
+    normal(4, 3, 2, 5),
+    normal(2, 3, 2, 2, 5),
+    normal(4, 6, 5),
+)
 
 
 def check(part, flux_input, layout="image", **options):
@@ -184,7 +189,10 @@ def test_scales_over_several_axes():
 @pytest.mark.parametrize(
     "part, message",
     [
-        (chain(FLATTEN, function(lambda x: x[:, :5], None), dense(5, 3)), r"model\[1\] .* order of the features"),
+        (
+            chain(FLATTEN, function(lambda x: x[:, :5], None), dense(5, 3)),
+            r"model\[1\] .* order of the features",
+        ),
         (chain(pointwise_conv(2, 2), dense(2, 3)), r"model\[1\] reads another axis"),
         (function(lambda x: jf.softmax(x).reshape(len(x), -1), None), "make the reshape a layer of its own"),
     ],
@@ -228,7 +236,9 @@ class Shift(jf.Layer):
 )
 def test_a_mismatch_is_named(name, code, shape, message):
     with pytest.raises(ValueError, match=message):
-        params_from_flux(eval(code, vars(jf) | {"Shift": Shift}), cases("layers")[name]["params"], np.zeros(shape))
+        params_from_flux(
+            eval(code, vars(jf) | {"Shift": Shift}), cases("layers")[name]["params"], np.zeros(shape)
+        )
 
 
 def test_float64_weights_stay_so_where_jax_allows_it():
