@@ -124,7 +124,7 @@ def _curve(ax: Any, output: Function, *fruits: np.ndarray, span: tuple[float, fl
 
 
 def _surface(ax: Any, loss: Function, weights: Any = (10, 30), thresholds: Any = (0, 20)) -> None:
-    weight, threshold = np.meshgrid(np.linspace(*weights, 41), np.linspace(*thresholds, 41))
+    weight, threshold = np.meshgrid(*(np.linspace(low, high, 41) for low, high in (weights, thresholds)))
     ax.plot_surface(weight, threshold, np.asarray(loss(weight, threshold)), cmap="viridis")
     ax.set(xlabel="weight", ylabel="threshold", zlabel="loss", title="Squared loss on the two mean fruits")
     ax.locator_params(nbins=5)

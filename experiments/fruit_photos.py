@@ -30,7 +30,8 @@ def find(images: Path | str | None) -> Path | None:
     """The folder that holds Training/ and Test/, or None if none was given and $JAXFLUX_DATA has none."""
     if images is None:
         data = os.environ.get("JAXFLUX_DATA")
-        if not data or not (images := Path(data).expanduser() / "fruits-360").is_dir():
+        images = Path(data or "").expanduser() / "fruits-360"
+        if not (data and images.is_dir()):
             return None
     root = Path(images).expanduser()
     for folder in (APPLES, BANANAS):

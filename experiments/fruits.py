@@ -95,7 +95,7 @@ def run(
         return jf.images.min_max_scale(values, reference=train[list(features)]) if scale else values
 
     model = jf.Dense(len(features), 1, jf.sigmoid)
-    start = {"weight": model.init(seed)["weight"].at[0].set(0.3373), "bias": np.float32([0.8430])}
+    start = {"weight": model.init(seed)["weight"].at[0].set(0.3373), "bias": np.full(1, 0.8430, np.float32)}
     x, y = inputs(train), truth(train)
     params = jf.train(model, start, jf.mse, (x, y), jf.Descent(0.1), epochs=epochs).params
     fruit_figures.sigmoids(report, model, start, params, inputs(apples), inputs(bananas), features, scale)

@@ -91,7 +91,8 @@ def experiment(**published: float) -> Callable[[Callable[..., Metrics]], Callabl
 def run_all(experiments: Sequence[Any], out: Path, **settings: Any) -> dict[str, Metrics | None]:
     """Runs each experiment into `out`/NAME and prints one table. One that lacks its data gives None."""
     results: dict[str, Metrics | None] = {}
-    rows, remedies = [], {}
+    rows: list[dict[str, str]] = []
+    remedies: dict[str, list[str]] = {}
     for run in experiments:
         print(f"\n== {run.name} ==", flush=True)
         try:

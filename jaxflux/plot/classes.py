@@ -56,7 +56,7 @@ def decision_boundary(
     plane = _plane(x)
     if not 2 <= resolution <= 2000:
         raise ValueError(f"resolution must be from 2 to 2000, but is {resolution}")
-    across, up = (np.linspace(*limits, resolution) for limits in _limits(plane))
+    across, up = (np.linspace(low, high, resolution) for low, high in _limits(plane))
     grid = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
     scores = np.asarray(as_layer(model)(params, grid))
     names, (regions, *truth) = _classes(labels, threshold, scores, *([] if y is None else [y]))
@@ -204,9 +204,10 @@ def _colours(count: int) -> np.ndarray:
 
 def _draw_points(ax: Axes, plane: np.ndarray, classes: np.ndarray, names: list[Any]) -> None:
     size, colours = np.clip(10_000 / len(plane), 2, 36), _colours(len(names))
+    x, y = plane.T
     dots = [
-        ax.scatter(*plane[classes == index].T, size, color=colours[index], linewidths=0, label=literal(name))
-        for index, name in enumerate(names)
+        ax.scatter(x[classes == i], y[classes == i], size, color=colours[i], lw=0, label=literal(name))
+        for i, name in enumerate(names)
     ]
     if len(names) <= _MOST_NAMED:
         ax.legend(dots, map(literal, names), loc="upper right", markerscale=6 / size**0.5, framealpha=0.9)
