@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tree
+from .elements import LARGE
 from .graph import ExportError, Kind, Node
 from .listing import Language, layout, plain_text
 from .loops import Function
@@ -41,19 +42,27 @@ RESERVED = {
     *(f + end for f in _MATHS.split() for end in ("", "f", "l")),
 }
 
-# Each helper's result and arguments, and its expression. Like JAX's, the maximum and minimum pass on a NaN.
+# Each helper's result and arguments, and its body. Like JAX's, the maximum and minimum pass on a NaN.
 _HELPERS = {
-    "max": ("{T}", "ab", "a > b || a != a ? a : b"),
-    "min": ("{T}", "ab", "a < b || a != a ? a : b"),
-    "sign": ("{T}", "a", "a > 0 ? 1 : a < 0 ? -1 : a"),
-    "sigmoid": ("{T}", "a", "a < 0 ? exp{f}(a) / (1 + exp{f}(a)) : 1 / (1 + exp{f}(-a))"),
-    "to_int": ("int", "a", "a > -1e9{f} ? (a < 1e9{f} ? (int)a : 1000000000) : -1000000000"),
-    "max_int": ("int", "ab", "a > b ? a : b"),
-    "min_int": ("int", "ab", "a < b ? a : b"),
-    "abs_int": ("int", "a", "a < 0 ? -a : a"),
-    "sign_int": ("int", "a", "(a > 0) - (a < 0)"),
-    "quotient_int": ("int", "ab", "a / b"),
+    "max": ("{T}", "ab", "{T} most = a > b ? a : b; return a != a ? a : most"),
+    "min": ("{T}", "ab", "{T} least = a < b ? a : b; return a != a ? a : least"),
+    "sign": ("{T}", "a", "return a > 0 ? 1 : a < 0 ? -1 : a"),
+    "sigmoid": ("{T}", "a", "return a < 0 ? exp{f}(a) / (1 + exp{f}(a)) : 1 / (1 + exp{f}(-a))"),
+    "to_int": ("int", "a", "return a > -1e9{f} ? (a < 1e9{f} ? (int)a : 1000000000) : -1000000000"),
+    "max_int": ("int", "ab", "return a > b ? a : b"),
+    "min_int": ("int", "ab", "return a < b ? a : b"),
+    "abs_int": ("int", "a", "return a < 0 ? -a : a"),
+    "sign_int": ("int", "a", "return (a > 0) - (a < 0)"),
+    "quotient_int": ("int", "ab", "return a / b"),
 }
+
+# Goes before a function with much to compute. Every copy does the same arithmetic in the same order.
+_WIDE_VECTORS = """\
+/* Where gcc can, it adds copies for wider vectors, and the processor picks one at start-up. */
+#if __GNUC__ >= 8 && __x86_64__ && __GLIBC__ && !defined(__AVX2__) && !defined(JAXFLUX_PLAIN)
+__attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+"""
 
 
 class C(Language):
@@ -95,11 +104,11 @@ class C(Language):
         function += "_int" * (kind == "int")
         if function not in _HELPERS:
             return f"{'fabs' if function == 'abs' else function}{self._suffix}({', '.join(arguments)})"
-        result, names, expression = _HELPERS[function]
+        result, names, body = _HELPERS[function]
         signature = (
             f"{result} {self.name}_{function}({', '.join(f'{self.type(kind)} {name}' for name in names)})"
         )
-        definition = f"static inline {signature} {{{{ return {expression}; }}}}"
+        definition = f"static inline {signature} {{{{ {body}; }}}}"
         self.helpers[function] = definition.format(T=self.type(kind), f=self._suffix)
         return f"{self.name}_{function}({', '.join(arguments)})"
 
@@ -154,6 +163,8 @@ class Source:
             )
         notes = [purpose, f"x: {layout(form.inputs)}.", f"y: {layout(form.outputs)}."]
         self._add(suffix, arguments, [*notes, f"Its arrays take at most {stack} bytes of stack."], lines)
+        if function.listing.work >= LARGE:
+            self._definitions[-1] = _WIDE_VECTORS + self._definitions[-1]
 
     def _add(self, suffix: str, arguments: str, notes: list[str], lines: list[str]) -> None:
         signature = f"void {self._name}{suffix}({arguments})"

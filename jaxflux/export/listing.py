@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
@@ -11,7 +12,7 @@ import numpy as np
 from .graph import Kind, Node, Place, Shape, describe
 from .indices import ZERO, Index
 
-_VARIABLES = "ijklmnpqr"
+_VARIABLES, _LINE_WIDTH = "ijklmnpqr", 110
 # Stands for a scratch array until it has a name: "@3<" is written there, and "@3>" read.
 _SCRATCH = re.compile(r"@(\d+)([<>])")
 INFIX = {
@@ -31,6 +32,18 @@ def bare(expression: str) -> str:
     """`expression` without the brackets round the whole of it."""
     depths = itertools.accumulate((char == "(") - (char == ")") for char in expression[:-1])
     return expression[1:-1] if expression.startswith("(") and all(depths) else expression
+
+
+def _wrapped(line: str) -> list[str]:
+    """A long statement, broken after operators between its elements, where Julia too reads on."""
+    first, *pieces = re.split(r"(?<=[\])],) |(?<=[\])] \+) ", line) if line.lstrip()[0].isalpha() else [line]
+    lines = [first]
+    for piece in pieces:
+        if len(lines[-1]) + len(piece) < _LINE_WIDTH:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(" " * (len(line) - len(line.lstrip()) + 4) + piece)
+    return lines
 
 
 def plain_text(text: str) -> str:
@@ -96,11 +109,16 @@ class Language:
 
 
 class Listing:
-    """The body of one function. Scratch arrays whose uses don't overlap end up as one."""
+    """The body of one function. Scratch arrays whose uses don't overlap end up as one.
+
+    `work` counts the elements that one call reads.
+    """
 
     def __init__(self, language: Language) -> None:
         self.language = language
         self.local_sizes: list[tuple[Kind, int]] = []
+        self.work = 0
+        self._turns = 1
         self._lines: list[str] = []
         self._blocks: list[range] = []
         self._scratch: list[tuple[Kind, int]] = []
@@ -111,6 +129,7 @@ class Listing:
         self._lines.append("    " * self._depth + line)
 
     def assign(self, target: str, expression: str, operator: str = "=") -> None:
+        self.work += self._turns * expression.count("[")
         target = re.sub(r"^(@\d+)>", r"\1<", target)
         self.write(f"{target} {operator} {bare(expression)}{self.language.terminator}")
 
@@ -133,6 +152,7 @@ class Listing:
     def loops(self, shape: Shape) -> Iterator[list[Index]]:
         """Nested loops over `shape`, giving their variables."""
         before, position = self._variables, []
+        self._turns *= math.prod(shape)
         with contextlib.ExitStack() as stack:
             for size in shape:
                 if size == 1:
@@ -145,6 +165,7 @@ class Listing:
                 position.append(Index.of(variable))
             yield position
         self._variables = before
+        self._turns //= math.prod(shape)
 
     def local(self, name: str, kind: Kind, size: int) -> None:
         self.local_sizes.append((kind, size))
@@ -166,14 +187,14 @@ class Listing:
             names[number] = name
         text = "\n".join(self._lines)
         read = {names[number] for number, use in _SCRATCH.findall(text) if use == ">"}
-        read |= {name for name in arguments if re.search(rf"\b{name}\[[^']", text)}
+        read |= {name for name in arguments if re.search(rf"\b{name}\[", text)}
         self.local_sizes += [(kind, size) for kind, size, _ in arrays.values()]
         lines = [self.language.declare(name, kind, size) for name, (kind, size, _) in arrays.items()]
         lines += _SCRATCH.sub(lambda match: names[match[1]], text).splitlines()
         lines += [
             line for name in (*arguments, *arrays) if name not in read for line in self.language.unread(name)
         ]
-        return [f"    {line}" for line in lines]
+        return [f"    {part}" for line in lines for part in _wrapped(line)]
 
     def _lifetimes(self) -> dict[str, tuple[int, int]]:
         """Each scratch array's first and last line. It lives through every loop that it enters or leaves."""
