@@ -4,13 +4,14 @@ from typing import Annotated
 
 import tyro
 
-from . import fruits, mnist_cnn, mnist_device, mnist_finetune, mnist_mlp, regression, xor
+from . import fruits, mnist_cnn, mnist_device, mnist_finetune, mnist_mlp, regression, xor, xor_block
 from .runner import RESULTS, Folder, Metrics, Platform, Seed, main, run_all
 
 EXPERIMENTS = [
     fruits.run,
     regression.run,
     xor.run,
+    xor_block.run,
     mnist_mlp.run,
     mnist_device.run,
     mnist_cnn.run,

@@ -5,6 +5,7 @@ import functools
 import shutil
 import subprocess
 
+import fmpy
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ import sympy
 import jaxflux as jf
 from jaxflux.export.julia import string_literal
 
-needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler, as `cc` on the path")
+needs_compiler = pytest.mark.skipif(not jf.export.has_compiler(), reason="needs a C compiler on the path")
 needs_julia = pytest.mark.skipif(not shutil.which("julia"), reason="needs `julia` on the path")
 STRICT = ("-Wall", "-Wextra", "-Werror", "-pedantic")
 
@@ -108,6 +109,20 @@ def call_onnx(path, *inputs):
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})
 
 
+def simulate(path, x, interface):
+    """The outputs that FMPy records while row `t` of `x` is held from time `t` to `t + 1`."""
+    variables = fmpy.read_model_description(str(path)).modelVariables
+    inputs, outputs = ([v.name for v in variables if v.causality == kind] for kind in ("input", "output"))
+    times = np.repeat(np.arange(len(x) + 1), 2)[1:-1]
+    held = np.rec.fromarrays(
+        [times, *np.repeat(x, 2, axis=0).T], dtype=[(n, float) for n in ["time", *inputs]]
+    )
+    options = {"stop_time": len(x), "output_interval": 1, "record_events": True, "solver": "Euler"}
+    result = fmpy.simulate_fmu(str(path), fmi_type=interface, input=held, step_size=1, **options)
+    ends = [np.flatnonzero(np.isclose(result["time"], t + 1))[0] for t in range(len(x))]
+    return np.transpose([result[name][ends] for name in outputs])
+
+
 def including(path):
     return f"Base.include(@__MODULE__, {string_literal(str(path))})"
 
@@ -121,7 +136,7 @@ def run_julia(jobs, folder, interpreted=True):
         for number, statements in enumerate(code.split("; ") for code in jobs.values())
     ]
     (folder / "jobs.jl").write_text("\n".join(script))
-    speed = ["--compile=min", "-O0", "--check-bounds=auto"] if interpreted else []
+    speed = ["--compile=min", "-O0"] if interpreted else []
     result = subprocess.run(["julia", "--startup-file=no", *speed, folder / "jobs.jl"], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     lines = result.stdout.decode().splitlines()

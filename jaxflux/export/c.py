@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tree
-from .elements import LARGE
-from .graph import ExportError, Kind, Node
-from .listing import Language, layout, plain_text
-from .loops import Function
+from .graph.nodes import ExportError, Kind, Node
+from .loops.elements import LARGE
+from .loops.function import Function
+from .loops.listing import Language, layout, plain_text
 from .names import PathLike, function_name, output_path, write_file
-from .stepping import Step, step_form
-from .tracing import Program, total_size
+from .tracing.program import Program, total_size
+from .tracing.stepping import Step, step_form
 
 # Half of the usual stack of a program's main thread on Linux and macOS.
 MAX_STACK = 4 * 2**20

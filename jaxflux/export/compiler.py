@@ -13,13 +13,25 @@ from .names import PathLike
 LIBRARY_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
 
-def find_compiler() -> list[str]:
-    """The command in `$CC`, or else the first of `cc`, `gcc` and `clang` on the path."""
+def _compiler() -> list[str] | None:
     chosen = shlex.split(os.environ.get("CC", ""))
-    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
-        if shutil.which(command[0]):
-            return command
-    tried = f"$CC is {chosen[0]!r}" if chosen else "tried cc, gcc and clang"
+    commands = [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]
+    return next((command for command in commands if shutil.which(command[0])), None)
+
+
+def has_compiler() -> bool:
+    """Whether there is a C compiler: the command in `$CC`, or else `cc`, `gcc` or `clang` on the path.
+
+    >>> jf.export.has_compiler() in (True, False)
+    True
+    """
+    return _compiler() is not None
+
+
+def find_compiler() -> list[str]:
+    if command := _compiler():
+        return command
+    tried = f"$CC is {os.environ['CC']!r}" if os.environ.get("CC") else "tried cc, gcc and clang"
     raise FileNotFoundError(
         f"found no C compiler ({tried}). Install gcc or clang: `apt install gcc` on Debian and Ubuntu, "
         "`xcode-select --install` on macOS, or MinGW-w64 on Windows"
@@ -29,8 +41,8 @@ def find_compiler() -> list[str]:
 def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
     """Compiles the C file at `path` into a shared library beside it, for `ctypes`; gives the library's path.
 
-    >>> import ctypes, shutil, tempfile, pytest
-    >>> _ = shutil.which("cc") or pytest.skip("needs a C compiler")
+    >>> import ctypes, tempfile, pytest
+    >>> _ = jf.export.has_compiler() or pytest.skip("needs a C compiler")
     >>> folder = tempfile.TemporaryDirectory()
     >>> path = jf.export.to_c(jf.relu, {}, np.zeros((1, 2)), f"{folder.name}/net.c")
     >>> x, y = (ctypes.c_float * 2)(-1, 3), (ctypes.c_float * 2)()

@@ -10,8 +10,8 @@ import numpy as np
 from ..arrays import Tree
 from .julia import KEYWORDS, Source, string_literal
 from .names import PathLike, check_distinct, identifier, output_path, port_names, write_file
-from .stepping import Step, step_form
-from .tracing import Program, total_size
+from .tracing.program import Program, total_size
+from .tracing.stepping import Step, step_form
 
 # A port of one of these names would hide something that the method uses.
 _RESERVED = KEYWORDS | {"c", "t", "net", "net_step", "net_reset", "net_result", "Block", "Real"}

@@ -17,8 +17,8 @@ from ..arrays import Tree
 from .c import MAX_STACK, Source
 from .compiler import LIBRARY_SUFFIX, compile_c, find_compiler
 from .names import PathLike, check_distinct, function_name, output_path, port_names, write_file
-from .stepping import Step, step_form
-from .tracing import Program, total_size
+from .tracing.program import Program, total_size
+from .tracing.stepping import Step, step_form
 
 _PLATFORM = {"win32": "win"}.get(sys.platform, sys.platform) + str(8 * struct.calcsize("P"))
 

@@ -12,10 +12,10 @@ import sympy
 from sympy.functions.elementary.piecewise import ExprCondPair
 
 from ..arrays import Tree
-from .evaluation import Evaluator
-from .graph import ExportError, Graph, Node, compact, in_order, scan_parts
+from .graph.evaluation import Evaluator
+from .graph.nodes import ExportError, Graph, Node, compact, in_order, scan_parts
 from .names import check_distinct, identifier, port_names
-from .tracing import Program, total_size
+from .tracing.program import Program, total_size
 
 MAX_TERMS = 100_000
 

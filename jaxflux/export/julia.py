@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tree
-from .evaluation import FUNCTIONS
-from .graph import Kind, Node
-from .listing import Language, layout, plain_text
-from .loops import Function
+from .graph.evaluation import FUNCTIONS
+from .graph.nodes import Kind, Node
+from .loops.function import Function
+from .loops.listing import Language, layout, plain_text
 from .names import PathLike, function_name, output_path, write_file
-from .stepping import Step, step_form
-from .tracing import Program, total_size
+from .tracing.program import Program, total_size
+from .tracing.stepping import Step, step_form
 
 _KEYWORDS = """
 baremodule begin break catch const continue do else elseif end export false finally for function global if

@@ -5,8 +5,6 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ..saving.atomic import write_atomically
-
 PathLike = str | os.PathLike[str]
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
@@ -20,7 +18,8 @@ def output_path(path: PathLike, suffix: str) -> Path:
 
 
 def write_file(path: Path, content: str | bytes) -> Path:
-    write_atomically(path, content.encode() if isinstance(content, str) else content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
 
 

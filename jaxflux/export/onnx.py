@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arrays import Tree
 from .names import PathLike, output_path, write_file
-from .tracing import Program
+from .tracing.program import Program
 
 
 def to_onnx(model: Any, params: Tree, example: Any, path: PathLike) -> Path:

@@ -1,17 +1,16 @@
 """Prints the graph of one sample as ONNX operators on a batch: each tensor gets a new first axis."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from .graph import Graph, Kind, Node, Shape, compact, in_order, scan_parts
-from .tracing import Program
+from .graph.nodes import Graph, Node, Shape, in_order, scan_parts
+from .onnx_tensors import Builder, Tensor, names_read, needed
+from .tracing.program import Program
 
 _OPSET, _IR_VERSION = 19, 9
 _SAME_NAME = """add sub mul div neg abs sign floor ceil sqrt pow exp log erf sigmoid max min and or not
@@ -28,74 +27,18 @@ _OPERATORS = {
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 
 
-class Tensor(NamedTuple):
-    """A value of the shape `(batch, *shape)`. Its node may group the same entries otherwise."""
-
-    name: str
-    shape: Shape
-
-
 def _skip(*shapes: Shape) -> int:
     """1 where all shapes start with the axis of the single sample, which the batch's axis then replaces."""
     return int(all(shape[:1] == (1,) for shape in shapes))
 
 
-class _Printer:
+class _Printer(Builder):
     """Has a method for each `op`, from the node to its tensor."""
-
-    def __init__(self, real: np.dtype, first_input: str, outer: "_Printer | None" = None) -> None:
-        self._real, self._first_input = real, first_input
-        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
-        self.weights: dict[Any, Any] = outer.weights if outer else {}
-        self.tensors: dict[Node, Any] = {}
-        self.nodes: list[Any] = []
-
-    def dtype(self, kind: Kind) -> np.dtype:
-        return np.dtype({"float": self._real, "int": np.int64, "bool": np.bool_}[kind])
-
-    def new_name(self, stem: str) -> str:
-        return f"{stem.lower()}_{next(self._numbers)}"
-
-    def emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = self.new_name(operator)
-        self.nodes.append(helper.make_node(operator, inputs, [name], **attributes))
-        return name
-
-    def weight(self, value: Any, kind: Kind = "int") -> str:
-        array = np.asarray(value, self.dtype(kind))
-        key = (kind, array.shape, array.tobytes())
-        if key not in self.weights:
-            self.weights[key] = numpy_helper.from_array(array, self.new_name("constant"))
-        return self.weights[key].name
-
-    def cast(self, name: str, dtype: np.dtype) -> str:
-        return self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def run(self, graph: Graph) -> None:
         for node in in_order(graph.outputs):
             if node.op not in ("input", "constant"):
                 self.tensors[node] = getattr(self, node.op)(node)
-
-    def batched(self, node: Node, shape: Shape) -> str:
-        """The node as `(batch, *shape)`."""
-        if node.op == "constant":
-            value = compact(node["value"].reshape(shape))
-            return self._expand(self.weight(value, node.kind), shape)
-        name, held = self.tensors[node]
-        return name if held == shape else self.emit("Reshape", name, self.weight([0, *shape]))
-
-    def operand(self, node: Node, shape: Shape) -> str:
-        """The node as something that broadcasts to `(batch, *shape)`."""
-        if node.op == "constant":
-            value = compact(node["value"].reshape(shape))
-            return self.weight(value.reshape(list(itertools.dropwhile((1).__eq__, value.shape))), node.kind)
-        return self.batched(node, shape)
-
-    def _expand(self, name: str, shape: Shape) -> str:
-        batch = self.emit("Shape", self._first_input, end=1)
-        return self.emit(
-            "Expand", name, self.emit("Concat", batch, self.weight(shape), axis=0) if shape else batch
-        )
 
     def map(self, node: Node) -> Tensor:
         function, skip = node["function"], _skip(node.shape)
@@ -235,7 +178,7 @@ class _Printer:
 
     def scan(self, node: Node) -> list[str]:
         fixed, state, sequences = scan_parts(node, node.inputs)
-        body, inner = node["body"], _Printer(self._real, self._first_input, self)
+        body, inner = node["body"], _Printer(self.real, self.first_input, self)
         inner.tensors.update(zip(body.inputs, [self.tensors[x] for x in fixed]))
         changing = body.inputs[len(fixed) :]
         if not sequences:
@@ -258,7 +201,7 @@ class _Printer:
                 "Scan",
                 [self.batched(x, x.shape) for x in (*state, *sequences)],
                 names,
-                body=helper.make_graph(_needed(inner.nodes, results), self.new_name("step"), inputs, outputs),
+                body=helper.make_graph(needed(inner.nodes, results), self.new_name("step"), inputs, outputs),
                 num_scan_inputs=len(sequences),
                 **{name: values for name, values in attributes.items() if values},
             )
@@ -267,10 +210,6 @@ class _Printer:
 
     def result(self, node: Node) -> Tensor:
         return Tensor(self.tensors[node.inputs[0]][node["position"]], node.shape)
-
-    def declared(self, name: str, kind: Kind | np.dtype, shape: Shape) -> Any:
-        dtype = kind if isinstance(kind, np.dtype) else self.dtype(kind)
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), ["batch", *shape])
 
 
 def _softmax_input(node: Node) -> Node | None:
@@ -293,23 +232,6 @@ def _softmax_input(node: Node) -> Node | None:
     return None
 
 
-def _names_read(node: Any) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _names_read(inner)
-
-
-def _needed(nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
-    """`nodes` without those that an operator has made needless by doing their work itself."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.output):
-            kept.append(node)
-            wanted.update(_names_read(node))
-    return kept[::-1]
-
-
 def _numbered(letter: str, count: int) -> list[str]:
     return [letter] if count == 1 else [f"{letter}{number + 1}" for number in range(count)]
 
@@ -329,8 +251,8 @@ def build_model(program: Program) -> Any:
     for name, node, shape in zip(y_names, graph.outputs, program.output_shapes):
         printer.nodes.append(helper.make_node("Identity", [printer.batched(node, shape)], [name]))
         outputs.append(printer.declared(name, node.kind, shape))
-    nodes = _needed(printer.nodes, y_names)
-    read = {name for node in nodes for name in _names_read(node)}
+    nodes = needed(printer.nodes, y_names)
+    read = {name for node in nodes for name in names_read(node)}
     weights = [weight for weight in printer.weights.values() if weight.name in read]
     model = helper.make_model(
         helper.make_graph(nodes, "net", inputs, outputs, weights),

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..graph.nodes import Graph, Kind, Node, Place, compact, in_order, scan_parts
+from ..tracing.stepping import Step
 from .elements import Position, Value, Writer
-from .graph import Graph, Kind, Node, Place, compact, in_order, scan_parts
 from .indices import ZERO, Index, flat, split_axes
 from .listing import Language
-from .stepping import Step
 
 # A longer expression is stored, which keeps the lines readable.
 _MOST_OPERATIONS = 6

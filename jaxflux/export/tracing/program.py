@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, as_array, is_float, map_arrays
-from ..layers.base import compute_dtype, inlined
-from ..layers.nesting import as_layer
-from ..layers.padded import Padded
-from .evaluation import Evaluator
-from .graph import ExportError, Graph, Node, Place, Shape, describe
+from ...arrays import Tree, as_array, is_float, map_arrays
+from ...layers.base import compute_dtype, inlined
+from ...layers.nesting import as_layer
+from ...layers.padded import Padded
+from ..graph.evaluation import Evaluator
+from ..graph.nodes import ExportError, Graph, Node, Place, Shape, describe
 from .lowering import Lowering, new_input
 
 # The size of the batch on which a model shows that it treats each sample by itself.

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ..layers.nesting import SCOPE_PREFIX
-from . import building as build
-from .graph import ExportError, Graph, Node, Origin, Place, current_origin, is_plain, kind_of
+from ...layers.nesting import SCOPE_PREFIX
+from ..graph import building as build
+from ..graph.nodes import ExportError, Graph, Node, Origin, Place, current_origin, is_plain, kind_of
 from .rules import RULES, select
 
 # Each of these runs one inner program on its operands.

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .array_rules import identity
-from .graph import Kind, Node, Place, Shape
+from ..graph.building import identity
+from ..graph.nodes import Kind, Node, Place, Shape
 from .indices import ZERO, Index, flat
 from .listing import Language, Listing
 
@@ -109,7 +109,7 @@ class Writer:
             self.copy(value, old)
 
     def fold(self, node: Node, over: Shape, term: Term) -> Value:
-        """The sum of the terms for all positions in the shape `over`, or the node's own `function` of them."""
+        """The sum, or the node's own `function`, of the terms for all positions in the shape `over`."""
         function, groups = node.options.get("function", "add"), node.options.get("groups", 1)
         language, place = self.language, node.origin.place
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .evaluation import Evaluator
-from .graph import Kind, Node, Shape, compact, kind_of
+from .nodes import Kind, Node, Shape, compact, kind_of
 
 _RESULT_KINDS: dict[str, Kind] = {
     "lt": "bool",
@@ -19,6 +19,15 @@ _RESULT_KINDS: dict[str, Kind] = {
 _DTYPES = {"float": np.float64, "int": np.int64, "bool": np.bool_}
 # `f(x, number)` is `x` for each of these.
 _NEUTRAL = {"max": -np.inf, "min": np.inf, "mul": 1, "and": True, "or": False}
+_IDENTITIES = {"add": 0, "mul": 1, "max": -np.inf, "min": np.inf}
+# Integers are 32 bits wide in C.
+_LARGEST_INTEGER = 2**31 - 1
+
+
+def identity(function: str, kind: Kind) -> np.generic:
+    """The number from which a sum, product, maximum or minimum starts."""
+    start = np.float64(_IDENTITIES[function])
+    return start if kind == "float" else np.int64(np.clip(start, -_LARGEST_INTEGER, _LARGEST_INTEGER))
 
 
 def constant(value: Any, kind: Kind | None = None) -> Node:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from . import building as build
-from .graph import ExportError, Graph, Node, Place, describe, in_order, scan_parts
+from ..graph import building as build
+from ..graph.nodes import ExportError, Graph, Node, Place, describe, in_order, scan_parts
 from .lowering import Lowering, new_input
-from .tracing import BATCH, Program, Trace, first_difference, values_in
+from .program import BATCH, Program, Trace, first_difference, values_in
 
 # Stepping is checked on sequences of at least this many steps.
 _STEPS = 4

@@ -9,20 +9,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from . import building as build
-from .graph import Node, Shape, current_origin
-
-IDENTITIES = {"add": 0, "mul": 1, "max": -np.inf, "min": np.inf}
-# Integers are 32 bits wide in C.
-LARGEST_INTEGER = 2**31 - 1
-
-
-def identity(function: str, kind: str) -> Any:
-    """The number from which a sum, product, maximum or minimum starts."""
-    start = IDENTITIES[function]
-    return (
-        np.float64(start) if kind == "float" else np.int64(np.clip(start, -LARGEST_INTEGER, LARGEST_INTEGER))
-    )
+from ..graph import building as build
+from ..graph.nodes import Node, Shape, current_origin
 
 
 def _others(x: Node, *axes: int) -> list[int]:
@@ -62,7 +50,7 @@ def reduce_window(function: str, x: Node, **options: Any) -> Node:
         back = build.inverse(x["order"])
         options = {name: [values[axis] for axis in back] for name, values in options.items()}
         return build.transpose(reduce_window(function, x.inputs[0], **options), x["order"])
-    x = build.pad(x, identity(function, x.kind), options["padding"], options["base_dilation"])
+    x = build.pad(x, build.identity(function, x.kind), options["padding"], options["base_dilation"])
     sizes = [options[name] for name in ("window_dimensions", "window_strides", "window_dilation")]
     moving = [axis for axis, (window, stride, _) in enumerate(zip(*sizes)) if (window, stride) != (1, 1)]
     if not moving:
@@ -80,7 +68,7 @@ def cumulative(function: str, x: Node, axis: int, reverse: bool) -> Node:
     while shift < size:
         edges = [(0, 0)] * x.ndim
         edges[axis] = (-shift, shift) if reverse else (shift, -shift)
-        x, shift = build.apply(function, x, build.pad(x, identity(function, x.kind), edges)), 2 * shift
+        x, shift = build.apply(function, x, build.pad(x, build.identity(function, x.kind), edges)), 2 * shift
     return x
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from .graph import Kind, Node, Place, Shape, describe
+from ..graph.nodes import Kind, Node, Place, Shape, describe
 from .indices import ZERO, Index
 
 _VARIABLES, _LINE_WIDTH = "ijklmnpqr", 110

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from .graph import Shape
+from ..graph.nodes import Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ..layers.sizes import describe_place
+from ...layers.sizes import describe_place
 
 Shape = tuple[int, ...]
 Kind = Literal["float", "int", "bool"]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from ..graph import building as build
+from ..graph.building import apply
+from ..graph.nodes import Node, Shape, current_origin, is_plain, kind_of
 from . import array_rules
-from . import building as build
-from .building import apply
-from .graph import Node, Shape, current_origin, is_plain, kind_of
 
 Rule = Callable[..., Any]
 

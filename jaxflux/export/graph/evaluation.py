@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .graph import Graph, Node, compact, in_order, scan_parts
+from .nodes import Graph, Node, compact, in_order, scan_parts
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{

@@ -1,0 +1,1 @@
+"""The shared form: its nodes, how they are built, and what they mean."""
