@@ -12,6 +12,11 @@ from ..arrays import as_array
 
 __all__ = ["Padded", "last_step", "mean_over_time", "pad_sequences"]
 
+_NOT_AN_ARRAY = (
+    "Padded sequences are not an array, because the padding must not count. Use jf.last_step or "
+    "jf.mean_over_time, or work with their .x, .lengths and .mask"
+)
+
 
 class Padded(NamedTuple):
     """Sequences `x` of shape `(N, time, ...)`, of which sample `i` has only `lengths[i]` real steps.
@@ -30,18 +35,18 @@ class Padded(NamedTuple):
     lengths: Any
 
     @property
-    def mask(self) -> jax.Array:
+    def mask(self) -> Any:
         """`(N, time)`: True at the real steps."""
-        return _real_steps(self, jnp)
+        return _real_steps(self, jnp if isinstance(self.lengths, jax.Array) else np)
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            "Padded sequences are not an array, because the padding must not count. Use jf.last_step or "
-            "jf.mean_over_time, or work with their .x, .lengths and .mask"
-        )
+        raise TypeError(_NOT_AN_ARRAY)
 
     # A tuple would join, repeat or stack itself here.
     __add__ = __mul__ = __rmul__ = __array__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"Padded has no {name!r}. {_NOT_AN_ARRAY}")
 
     def __getitem__(self, index: Any) -> Any:
         return self._refuse() if isinstance(index, tuple) else tuple.__getitem__(self, index)
@@ -143,5 +148,13 @@ def over_steps(function: Callable[..., Any], *inputs: Padded) -> Padded:
 
 def without_lengths(tree: Any) -> Any:
     """`tree` with each `Padded` replaced by its array."""
-    is_padded = lambda node: isinstance(node, Padded)
-    return jax.tree.map(lambda node: node.x if is_padded(node) else node, tree, is_leaf=is_padded)
+    return jax.tree.map(lambda node: node.x if _is_padded(node) else node, tree, is_leaf=_is_padded)
+
+
+def find_padded(tree: Any) -> Padded | None:
+    """The first `Padded` in `tree`."""
+    return next(filter(_is_padded, jax.tree.leaves(tree, is_leaf=_is_padded)), None)
+
+
+def _is_padded(node: Any) -> bool:
+    return isinstance(node, Padded)

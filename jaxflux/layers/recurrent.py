@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..activation_functions import tanh
 from ..arrays import Tree
@@ -36,7 +37,7 @@ class _Recurrent(Layer):
         if isinstance(x, NoExample):
             return cell.setup(key, x)
         x, _, state, time = self._unpack(x)
-        first = x[(slice(None),) * time + (0,)]
+        first = np.zeros(x.shape[:time] + x.shape[time + 1 :], x.dtype)
         if isinstance(cell, Cell):
             return cell.setup(key, first)
         return cell.init(key, (first, batch_state(self, cell, state, x.shape[:time], None)))

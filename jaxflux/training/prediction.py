@@ -13,6 +13,7 @@ from ..descriptions import is_builtin
 from ..layers import Layer
 from ..layers.base import compute_dtype, full_precision, placeholder
 from ..layers.nesting import as_layer
+from ..layers.padded import find_padded
 from .control import check_count
 from .feeds import as_batch, is_one_batch
 from .placement import Placement
@@ -100,7 +101,7 @@ def predict_set(outputs_of: Callable[[Any], Any], reader: Pairs, data: Any, name
         if isinstance(batch, tuple) and batch:
             x = batch[0] if isinstance(batch[0], list) else map_arrays(as_array, batch[0])
             # Inputs are converted a slice at a time, later, since a copy of them all might not fit.
-            batch = (x if isinstance(x, list) else placeholder(x), *batch[1:])
+            batch = (x if isinstance(x, list) or find_padded(x) else placeholder(x), *batch[1:])
         converted, *truth = reader.convert(batch)
         reader.check((converted if isinstance(x, list) else x, *truth), name)
         parts.append((outputs_of(x), *jax.tree.map(np.array, truth)))

@@ -1,5 +1,6 @@
 """What `train` and `minimize` each make of a batch: its dtypes, and the checks on its values."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from ..arrays import Tree, as_array, count_rows, is_float, map_arrays
 from ..descriptions import is_builtin
 from ..layers import Layer
 from ..layers.base import compute_dtype, output_example, placeholder, to_dtype
+from ..layers.padded import Padded, aligned, cleared, find_padded, without_lengths
 from .checks import check_classes, check_finite, check_weights
 from .logits import unwrap
 
@@ -48,13 +50,16 @@ class Pairs:
         y = jax.tree.map(
             lambda a: to_dtype(a, self.target_dtype, a.dtype != bool and (self._keeps_integers(a))), y
         )
+        if (mask := self._real_targets(x, y)) is not None:
+            given = weights[0] if weights else mask
+            weights = [aligned(given, mask) * aligned(mask, given)]
         return x, y, *(to_dtype(w, self.target_dtype, False) for w in weights)
 
     def check(self, batch: Any, name: str) -> None:
         x, y, weights = (*batch, None)[:3]
         if weights is not None:
             check_weights(weights, f"the weights of {name}")
-        check_finite(x, f"the inputs of {name}")
+        check_finite(cleared(x).x if isinstance(x, Padded) else x, f"the inputs of {name}")
         check_finite(y, f"the targets of {name}", weights)
         if hasattr(y, "dtype") and y.dtype != bool and self.holds_classes(y):
             count = self.output.shape[self.loss_keywords.get("axis", -1)]
@@ -63,6 +68,23 @@ class Pairs:
     @property
     def output(self) -> Any:
         """Zeros shaped like the model's output."""
+        return without_lengths(self._output_with_lengths())
+
+    def _real_targets(self, x: Any, y: Any) -> np.ndarray | None:
+        """The mask of `Padded` input where each step has a target, so that the padding never counts."""
+        if (padded := find_padded(x)) is None or not isinstance(self._output_with_lengths(), Padded):
+            return None
+        if self.loss is losses.ctc_loss:
+            raise ValueError(
+                "ctc_loss would count the padding as frames: train with jf.minimize, "
+                "and pass it lengths=x.lengths in the objective"
+            )
+        if getattr(y, "shape", ())[:2] != padded.x.shape[:2]:
+            return None
+        takes_weights = self.loss is None or "weights" in inspect.signature(self.loss).parameters
+        return np.asarray(padded.mask) if takes_weights else None
+
+    def _output_with_lengths(self) -> Any:
         if self._output is None:
             self._output = output_example(self.model, self.params, placeholder(self.inputs))
         return self._output

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxflux as jf
@@ -64,6 +65,28 @@ def test_a_mode_that_is_both_field_and_argument_follows_ours(setting):
     updated = layer.apply(params, X, training=True)[1]
     assert_close(updated["state"]["batch_stats"]["mean"], X.mean(0) / 2)
     assert_close(layer(params, X), X / np.sqrt(1 + 1e-5))
+
+
+def test_train_takes_the_steps_of_a_flax_loop():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.BatchNorm(use_running_average=not train, momentum=0.5)(nn.Dense(4)(x))
+
+    optimizer = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1))
+
+    @jax.jit
+    def step(variables):
+        def loss(weights):
+            y, changed = Net().apply(variables | {"params": weights}, X, True, mutable="batch_stats")
+            return ((y - X) ** 2).mean(), changed
+
+        grads, changed = jax.grad(loss, has_aux=True)(weights := variables["params"])
+        return changed | {"params": jax.tree.map(lambda w, g: w - 0.1 * (g + 0.1 * w), weights, grads)}
+
+    layer, variables = from_flax(Net()), Net().init(KEY, X, False)
+    run = jf.train(layer, layer.from_variables(variables), jf.mse, (X, X), optimizer, epochs=2)
+    assert_close(layer.to_variables(run.params), step(step(variables)))
 
 
 def test_several_inputs_indices_and_other_random_streams():

@@ -73,6 +73,7 @@ def test_an_empty_sequence_gives_zeros():
     [
         lambda y: y[:, -1],
         lambda y: 2 * y,
+        lambda y: y.mean(1),
         jf.SkipConnection(jf.Dense(4, 4), lambda a, b: a + b),
         jf.BatchNorm(4),
         jf.Conv((3,), 4, 4),
@@ -83,7 +84,7 @@ def test_an_empty_sequence_gives_zeros():
 )
 def test_a_layer_that_would_count_the_padding_is_refused(layer):
     model = jf.Chain(jf.GRU(4, 4), layer)
-    with pytest.raises((TypeError, jf.SizeError), match="jf.last_step or jf.mean_over_time"):
+    with pytest.raises((TypeError, AttributeError, jf.SizeError), match="jf.last_step or jf.mean_over_time"):
         model(random_params(model), jf.Padded(X, LENGTHS))
 
 
@@ -108,3 +109,30 @@ def test_time_is_never_taken_for_features():
         jf.Dense(4, 4)(random_params(jf.Dense(4, 4)), jf.Padded(X[..., 0], LENGTHS))
     with pytest.raises(ValueError, match=r"steps of one shape, but got \[\(1,\), \(2,\)\]"):
         jf.pad_sequences([[[1]], [[1, 2]]])
+
+
+@pytest.mark.parametrize("weights", [(), (np.array([1.0, 3.0, 0.5]),)], ids=["unweighted", "weighted"])
+def test_training_counts_the_real_steps_alone(weights):
+    model = jf.Chain(jf.GRU(4, 3), jf.Dense(3, 9))
+    params, padded = random_params(model), jf.Padded(np.where(PADDING[..., None], np.nan, X), LENGTHS)
+    data = jf.DataLoader((padded, np.where(PADDING, -1, TOKENS), *weights), batch_size=2, shuffle=True)
+    run = jf.train(model, params, jf.logitcrossentropy, data, jf.Descent(0.0), validation=data)
+    figures = [*run.history.values(), [*jf.evaluate(model, params, data, [jf.logitcrossentropy]).values()]]
+    logits = np.asarray(model(params, X))[~PADDING]
+    losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), TOKENS[~PADDING]]
+    wanted = np.average(losses, weights=np.repeat(weights[0], LENGTHS) if weights else None)
+    np.testing.assert_allclose(figures, [[wanted]] * 3, rtol=1e-5)
+    np.testing.assert_allclose(jf.predict(model, params, padded)[~PADDING], logits, atol=1e-5)
+
+
+def test_a_nan_in_a_real_step_is_named_before_training():
+    model, x = jf.Chain(jf.GRU(4, 3), jf.last_step), X.copy()
+    x[1, 3] = x[2, 1] = np.nan
+    with pytest.raises(ValueError, match="row 2 has NaN"):
+        jf.train(model, random_params(model), jf.mse, (jf.Padded(x, LENGTHS), np.ones((3, 3))), jf.Descent())
+
+
+def test_ctc_never_takes_padding_for_frames():
+    model = jf.GRU(4, 9)
+    with pytest.raises(ValueError, match="lengths=x.lengths"):
+        jf.train(model, random_params(model), jf.ctc_loss, (jf.Padded(X, LENGTHS), TOKENS[:, :1]), jf.Adam())
