@@ -1,0 +1,41 @@
+"""Each example reaches the figure that docs/examples.md states."""
+
+import pytest
+
+from examples import char_lstm, gan, physics_informed, residual_cnn, tabular, transformer, variable_length
+
+
+@pytest.mark.slow
+def test_the_residual_cnn_reads_mnist(real_data):
+    real_data("mnist")
+    assert residual_cnn.main()["accuracy"] >= 0.99
+
+
+def test_the_lstm_predicts_characters():
+    figures = char_lstm.main()
+    assert figures["bits_per_character"] < 2.4
+    words, known = figures["sample"].split(), set(char_lstm.help_text().split())
+    assert sum(word in known for word in words) > len(words) / 3
+
+
+def test_the_transformer_sorts():
+    assert transformer.main()["wholly_sorted"] >= 0.97
+
+
+def test_the_network_solves_the_equation():
+    assert physics_informed.main()["largest_error"] < 0.01
+
+
+def test_the_gan_matches_the_distribution():
+    figures = gan.main()
+    assert figures["mean_error"] < 0.1 and figures["covariance_error"] < 0.1
+
+
+def test_sequences_of_any_length_are_classified():
+    assert variable_length.main()["accuracy"] >= 0.98
+
+
+def test_rare_faults_are_found_and_training_stops_early():
+    figures = tabular.main()
+    assert figures["faulty_recall"] >= 0.8 and figures["sound_recall"] >= 0.8
+    assert figures["epochs"] < 100
