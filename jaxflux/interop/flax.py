@@ -130,7 +130,7 @@ def _settings(module: Any) -> dict[str, Any]:
     }
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> Any:
     """A stand-in for a module, whose own hash fails where a field is a list, as in `nn.Sequential`."""
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))

@@ -59,7 +59,7 @@ def batch_state(layer: Layer, cell: Any, state: Tree, batch: tuple[int, ...], dt
         is_float = dtype is not None and jnp.issubdtype(start.dtype, jnp.floating)
         return jnp.broadcast_to(given.astype(dtype) if is_float else given, batch + start.shape)
 
-    if jax.tree.structure(state) != jax.tree.structure(initial):
+    if jax.tree.structure(state) != jax.tree.structure(initial):  # type: ignore[operator]
         raise refuse()
     return jax.tree.map(spread, initial, state)
 

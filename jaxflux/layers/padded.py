@@ -43,7 +43,7 @@ class Padded(NamedTuple):
         raise TypeError(_NOT_AN_ARRAY)
 
     # A tuple would join, repeat or stack itself here.
-    __add__ = __mul__ = __rmul__ = __array__ = _refuse
+    __add__ = __mul__ = __rmul__ = __array__ = _refuse  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"Padded has no {name!r}. {_NOT_AN_ARRAY}")

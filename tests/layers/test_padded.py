@@ -56,6 +56,17 @@ def test_a_models_output_is_an_array_with_zeros_as_padding():
     np.testing.assert_allclose(y.sum(-1), ~PADDING, atol=1e-6)
 
 
+def test_a_users_stepwise_layer_gets_the_plain_array():
+    class PlusOne(jf.Layer):
+        stepwise = True
+
+        def forward(self, params, x):
+            return x + 1
+
+    model = jf.Chain(PlusOne(), jf.mean_over_time)
+    assert model(model.init(0), jf.pad_sequences([[[1], [3]], [[7]]])).tolist() == [[3], [8]]
+
+
 def test_vmap_runs_over_padded_sequences():
     model = jf.Chain(jf.GRU(4, 3), jf.last_step)
     params, x = random_params(model), jf.Padded(X, LENGTHS)
