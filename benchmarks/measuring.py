@@ -59,7 +59,7 @@ def _on_device(device: str, function: Callable[..., Any], *args: Any) -> Any:
 
 
 def measure(framework: str, names: list[str], device: str) -> list[Result]:
-    """`cold` is from building the model to the end of its first epoch, and `warm` the whole job after that."""
+    """`cold` is from building the model to the end of its first epoch, and `warm` a whole job after that."""
     module, options = FRAMEWORKS[framework]
     try:
         prepare = importlib.import_module(f".frameworks.{module}", __package__).prepare
@@ -78,7 +78,6 @@ def measure(framework: str, names: list[str], device: str) -> list[Result]:
 
 def _time(job: Workload, prepare: Callable[..., Any]) -> Result:
     x, y = job.data()
-    loss = lambda: float(LOSSES[job.loss](np.asarray(trainer.predict(x[:_JUDGED_ROWS])), y[:_JUDGED_ROWS]))
     start = time.perf_counter()
     trainer = prepare(job, x, y)
     trainer.reset()
@@ -88,6 +87,7 @@ def _time(job: Workload, prepare: Callable[..., Any]) -> Result:
     trainer.fit(1)
     warm = median_seconds(lambda: trainer.fit(job.epochs), trainer.reset)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    loss = lambda: float(LOSSES[job.loss](np.asarray(trainer.predict(x[:_JUDGED_ROWS])), y[:_JUDGED_ROWS]))
     after = loss()
     trainer.reset()
     flops = job.flops_per_row * job.rows * job.epochs
@@ -110,7 +110,8 @@ def describe_machine() -> Result:
     fastest = min(seconds(lambda: product(a)) for _ in range(8))
     versions = {"python": platform.python_version()}
     for package in "jax", "optax", "flax", "equinox", "keras", "torch":
-        versions |= {package: found.version for found in importlib.metadata.distributions(name=package)}
+        for found in importlib.metadata.distributions(name=package):
+            versions[package] = found.version
     processor = f"{cpuinfo.get_cpu_info().get('brand_raw', platform.machine())}, {os.cpu_count()} cores"
     name = processor if device.platform == "cpu" else device.device_kind
     return {"device": name, "matrix_rate": 2 * size**3 / fastest, "versions": versions}

@@ -1,4 +1,4 @@
-"""The jobs that are timed. A job's model is a jaxflux `Chain`, which each peer builds again in its own way."""
+"""The jobs that are timed. A job's model is a jaxflux `Chain`, which each peer builds in its own way."""
 
 import dataclasses
 import math
@@ -46,7 +46,7 @@ class Workload:
 
     @property
     def flops_per_row(self) -> int:
-        """The arithmetic of the matrix products in a training step. The first layer needs no input gradient."""
+        """The matrix products' arithmetic in a training step. The first layer needs no input gradient."""
         products = [_multiplications(*entry) for entry in self.layers()]
         return 2 * (3 * sum(products) - products[0])
 
@@ -87,7 +87,7 @@ def _multiplications(layer: Any, before: Shape, after: Shape) -> int:
 
 def _mlp(*sizes: int, activation: Any = jf.relu) -> list[Any]:
     hidden = [jf.Dense(a, b, activation) for a, b in zip(sizes[:-2], sizes[1:-1])]
-    return [*hidden, jf.Dense(*sizes[-2:])]
+    return [*hidden, jf.Dense(sizes[-2], sizes[-1])]
 
 
 def _two_convolutions(size: int, first: int, second: int) -> list[Any]:

@@ -10,7 +10,7 @@ from .initialisers import *
 from .labels import *
 from .layers import *
 from .losses import *
-from .optimisers import *
+from .optimisers import *  # type: ignore[no-redef]
 from .saving import *
 from .training import *
 from .trees import *
@@ -44,4 +44,4 @@ def __getattr__(name: str) -> ModuleType:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_ON_DEMAND]
+    return [*globals()["__all__"], *_ON_DEMAND]

@@ -1,5 +1,6 @@
 """Turning what users pass (lists, frames, tensors, seeds) into arrays and keys."""
 
+import operator
 from typing import Any
 
 import jax
@@ -94,3 +95,7 @@ def signature(tree: Tree) -> tuple[Any, ...]:
 
 def byte_size(tree: Tree) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def same_structure(first: Tree, second: Tree) -> bool:
+    return operator.eq(jax.tree.structure(first), jax.tree.structure(second))

@@ -38,7 +38,7 @@ class _FrozenAfterInit(type):
         return instance
 
 
-@dataclass_transform(field_specifiers=(dataclasses.field, renamed))
+@dataclass_transform(field_specifiers=(dataclasses.field,))
 class Description(metaclass=_FrozenAfterInit):
     """Base of layers and optimisers. Each subclass is a frozen dataclass, with or without the decorator.
 

@@ -1,4 +1,4 @@
-"""What the training tests share: small problems, a plain loop to compare with, and a count of compilations."""
+"""What the training tests share: small problems, a plain loop to compare with, a count of compilations."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Equinox, whose layers take one sample with its channels first. The loop passes flat leaves, as it advises."""
+"""Equinox, whose layers take one sample, channels first. The loop passes flat leaves, as it advises."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ import jaxflux as jf
 from ..workloads import Workload
 from . import Trainer
 
-LOSSES = {
+LOSSES: dict[str, Any] = {
     "crossentropy": jf.logitcrossentropy,
     "mse": jf.mse,
     "sum_of_squares": functools.partial(jf.mse, agg=jnp.sum),

@@ -26,6 +26,14 @@ class DataLoader:
     (3, [[0, 1], [2, 3], [4]])
     """
 
+    data: Tree
+    rows: int
+    batch_size: int
+    shuffle: bool
+    partial: bool
+    seed: int
+    _passes: int
+
     def __init__(
         self, data: Tree, batch_size: int = 1, *, shuffle: bool = False, partial: bool = True, seed: int = 0
     ) -> None:

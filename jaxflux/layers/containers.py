@@ -100,8 +100,8 @@ def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
 class _Series(Container):
     """Layers that are all numbered or all named."""
 
-    layers: tuple[Any, ...]
-    names: tuple[str, ...] | None
+    def __init__(self, /, *layers: Any, **named: Any) -> None:
+        self.layers, self.names = gather(type(self).__name__, layers, named)
 
     def children(self) -> dict[Any, Layer]:
         return dict(zip(self._keys(), map(as_layer, self.layers)))
@@ -149,9 +149,6 @@ class Chain(_Series):
     Dense(2, 4)
     """
 
-    def __init__(self, /, *layers: Any, **named: Any) -> None:
-        self.layers, self.names = gather("Chain", layers, named)
-
     def wire(self, run: Run, x: Any) -> Any:
         for name in self._keys():
             x = run(name, x)
@@ -181,11 +178,9 @@ class Chain(_Series):
 
 
 class _Connected(_Series):
-    connection: Any
-
     def __init__(self, connection: Any, /, *layers: Any, **named: Any) -> None:
         self.connection = _as_connection(connection)
-        self.layers, self.names = gather(type(self).__name__, layers, named)
+        super().__init__(*layers, **named)
         if not self.layers:
             raise ValueError(f"{type(self).__name__} takes a connection and then at least one layer")
 
@@ -261,7 +256,7 @@ class Maxout(_Series):
         if len(layers) == 2 and isinstance(layers[1], int):
             make, count = layers
             layers = tuple(make if isinstance(make, Layer) else make() for _ in range(count))
-        self.layers, self.names = gather("Maxout", layers, {})
+        super().__init__(*layers)
         if not self.layers:
             raise ValueError("Maxout takes at least one layer")
 

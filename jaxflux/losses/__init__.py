@@ -18,7 +18,9 @@ if not TYPE_CHECKING:
     __all__ = [*classification.__all__, *ctc.__all__, *distances.__all__, *overlap.__all__]
 
 # With the default `agg` these are a mean over samples, so training may cut a batch into slices.
-SAMPLE_MEANS = frozenset(globals()[name] for name in __all__) - {
+SAMPLE_MEANS = frozenset(
+    getattr(family, name) for family in (classification, ctc, distances, overlap) for name in family.__all__
+) - {
     dice_coeff_loss,
     label_smoothing,
     tversky_loss,

@@ -12,7 +12,8 @@ class ProgressBar:
     """With `wanted=None` it appears on a terminal or in a notebook, once the run has lasted a second."""
 
     def __init__(self, wanted: bool | None, epochs: int) -> None:
-        self._epochs, self._bar = epochs, None
+        self._epochs = epochs
+        self._bar: Any = None
         self._start = time.monotonic()
         self._delay = 0.0 if wanted else _QUIET_SECONDS
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

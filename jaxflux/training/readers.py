@@ -61,7 +61,7 @@ class Pairs:
             check_weights(weights, f"the weights of {name}")
         check_finite(cleared(x).x if isinstance(x, Padded) else x, f"the inputs of {name}")
         check_finite(y, f"the targets of {name}", weights)
-        if hasattr(y, "dtype") and y.dtype != bool and self.holds_classes(y):
+        if getattr(y, "dtype", bool) != np.dtype(bool) and self.holds_classes(y):
             count = self.output.shape[self.loss_keywords.get("axis", -1)]
             check_classes(y, count, f"the targets of {name}", weights)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree
+from ..arrays import Tree, same_structure
 from .loop import Learner
 from .run import Run
 
@@ -67,7 +67,7 @@ def resume(
 
 def _carry_over(old: Tree, fresh: Tree) -> Tree:
     """Keeps each part of an optimiser's state that the new optimiser has too, such as Adam's moments."""
-    if jax.tree.structure(old) == jax.tree.structure(fresh):
+    if same_structure(old, fresh):
         return jax.tree.map(_if_alike, old, fresh)
     unused = list(_named_states(old))
 

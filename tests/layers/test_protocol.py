@@ -113,7 +113,8 @@ def test_a_connection_may_be_a_layer_or_an_operator():
 
 def test_a_long_model_prints_as_code_and_can_be_copied():
     block = jf.SkipConnection(
-        jf.Dense(jf.auto, 3, partial(jf.leakyrelu, **{}), init=jf.glorot_uniform(gain=2)), jnp.add
+        jf.Dense(jf.auto, 3, partial(jf.leakyrelu, negative_slope=0.2), init=jf.glorot_uniform(gain=2)),
+        jnp.add,
     )
     model = jf.Chain(first=block, second=jf.Parallel(jf.vcat, block, jf.tanh), last=jf.softmax)
     assert max(map(len, repr(model).splitlines())) < 100

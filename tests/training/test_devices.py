@@ -12,7 +12,7 @@ import jaxflux as jf
 
 
 def job(form=lambda loader: loader, start=None, **options):
-    """Has a convolution, BatchNorm, Dropout, shuffling, and a short last batch that no device count divides."""
+    """A convolution, BatchNorm, Dropout, shuffling, and a last batch that no device count divides."""
     model = jf.Chain(
         jf.Conv((2, 2), 1, 3, bias=False),
         jf.BatchNorm(3, jf.relu),
@@ -57,11 +57,13 @@ def test_two_processes(tmp_path):
     code = f"""{inspect.getsource(job)}
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
-    "{address}", 2, int(sys.argv[1]), cluster_detection_method="deactivate", coordinator_bind_address="{address}"
+    "{address}", 2, int(sys.argv[1]),
+    cluster_detection_method="deactivate", coordinator_bind_address="{address}",
 )
 assert jax.device_count() == 4
 stop = lambda run: jf.STOP if run.epoch == 3 and jax.process_index() == 1 else None
-run = job(start=job(devices=jax.devices(), epochs=1), devices=jax.devices(), epochs=9, callbacks=[stop], checkpoint=sys.argv[2])
+first = job(devices=jax.devices(), epochs=1)
+run = job(start=first, devices=jax.devices(), epochs=9, callbacks=[stop], checkpoint=sys.argv[2])
 print(repr(run.history["loss"].tolist()))
 """
     processes = [start_python(code, rank, tmp_path / "run") for rank in (0, 1)]

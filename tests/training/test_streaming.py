@@ -87,7 +87,8 @@ def test_a_4_gb_file_trains_in_bounded_memory(tmp_path):
         def watch():
             global peak
             while True:
-                peak = max(peak, int(re.search(r"RssAnon:\\s+(\\d+)", Path("/proc/self/status").read_text())[1]))
+                status = Path("/proc/self/status").read_text()
+                peak = max(peak, int(re.search(r"RssAnon:\\s+(\\d+)", status)[1]))
                 time.sleep(0.01)
         threading.Thread(target=watch, daemon=True).start()
         model, y = jf.Dense(1024, 1), np.ones((len(x), 1))
