@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,6 +42,8 @@ def find_compiler() -> list[str]:
 def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
     """Compiles the C file at `path` into a shared library beside it, for `ctypes`; gives the library's path.
 
+    The name holds a checksum, because a process that loads one path twice gets the old code again.
+
     >>> import ctypes, tempfile, pytest
     >>> _ = jf.export.has_compiler() or pytest.skip("needs a C compiler")
     >>> folder = tempfile.TemporaryDirectory()
@@ -57,4 +60,4 @@ def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr}")
-    return library
+    return library.replace(library.with_stem(f"{path.stem}-{zlib.crc32(library.read_bytes()):08x}"))

@@ -3,88 +3,20 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import sympy
-from sympy.functions.elementary.piecewise import ExprCondPair
 
 from ..arrays import Tree
+from .formula_functions import FUNCTIONS
 from .graph.evaluation import Evaluator
 from .graph.nodes import ExportError, Graph, Node, compact, in_order, scan_parts
 from .names import check_distinct, identifier, port_names
 from .tracing.program import Program, total_size
 
 MAX_TERMS = 100_000
-
-
-# SymPy's printers find these two classes by their names.
-class exp(sympy.exp):
-    """Stays whole. SymPy's own turns `exp(x + 1000)` into `2e434 * exp(x)`, which overflows."""
-
-    @classmethod
-    def eval(cls, argument: Any) -> Any:
-        return sympy.exp(argument) if argument.is_number else None
-
-    def as_base_exp(self) -> tuple[Any, Any]:
-        return self, sympy.S.One
-
-
-class Piecewise(sympy.Piecewise):
-    """Stays nested. SymPy's own lists every combination of the cases inside a condition."""
-
-    def __new__(cls, *cases: Any, **_: Any) -> Any:
-        cases = tuple(tuple(map(sympy.sympify, case)) for case in cases if case[1] != sympy.false)
-        if cases[0][1] == sympy.true:
-            return cases[0][0]
-        return sympy.Basic.__new__(cls, *(sympy.Basic.__new__(ExprCondPair, *case) for case in cases))
-
-
-def _unevaluated(function: Any) -> Callable[..., Any]:
-    """SymPy would otherwise spend most of its time on trying to prove things about the arguments."""
-    return lambda *arguments: function(*arguments, evaluate=False)
-
-
-def _extreme(function: Any, neutral: Any) -> Callable[..., Any]:
-    return lambda *arguments: function(*(x for x in arguments if x != neutral), evaluate=False)
-
-
-def _select(condition: Any, a: Any, b: Any) -> Any:
-    return Piecewise((a, condition), (b, True))
-
-
-_less, _at_most, _tanh = map(_unevaluated, (sympy.Lt, sympy.Le, sympy.tanh))
-_max, _min = _extreme(sympy.Max, -sympy.oo), _extreme(sympy.Min, sympy.oo)
-_SAME_NAME = """sqrt log erf erfc floor sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"""
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: _unevaluated(getattr(sympy, name)) for name in _SAME_NAME.split()},
-    "add": sympy.Add,
-    "sub": operator.sub,
-    "mul": sympy.Mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "pow": sympy.Pow,
-    "exp": exp,
-    "ceil": _unevaluated(sympy.ceiling),
-    "max": _max,
-    "min": _min,
-    "lt": _less,
-    "le": _at_most,
-    "and": sympy.And,
-    "or": sympy.Or,
-    "select": _select,
-    "not": _unevaluated(sympy.Not),
-    "to_float": lambda x: x,
-    "eq": lambda a, b: sympy.true if a == b else sympy.Eq(a, b, evaluate=False),
-    "expm1": lambda x: exp(x) - 1,
-    "log1p": lambda x: sympy.log(1 + x, evaluate=False),
-    # These forms have plain derivatives, and neither they nor their derivatives overflow.
-    "abs": lambda x: _max(x, -x),
-    "sign": lambda x: Piecewise((1, _less(0, x)), (-1, _less(x, 0)), (0, True)),
-    "sigmoid": lambda x: (1 + _tanh(x / 2)) / 2,
-}
 
 
 def _number(value: Any) -> Any:
@@ -100,7 +32,7 @@ def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
 class _Formulas(Evaluator):
     """Where a node is among `named`, its entries become new symbols, which `definitions` lists."""
 
-    functions = {name: functools.partial(_each, function) for name, function in _FUNCTIONS.items()}
+    functions = {name: functools.partial(_each, function) for name, function in FUNCTIONS.items()}
 
     def __init__(self, named: Collection[Node], symbols: Iterator[Any]) -> None:
         self._named, self._symbols = named, symbols
@@ -127,7 +59,7 @@ class _Formulas(Evaluator):
 
     def fold(self, function: str, x: np.ndarray, axes: tuple[int, ...]) -> Any:
         x = np.moveaxis(x, axes, range(len(axes)))
-        return _each_of_many(_FUNCTIONS[function], x.reshape(-1, *x.shape[len(axes) :]))
+        return _each_of_many(FUNCTIONS[function], x.reshape(-1, *x.shape[len(axes) :]))
 
     def matmul(self, node: Node, a: np.ndarray, b: np.ndarray) -> Any:
         products = a[..., None] * (b if b.ndim == 2 else b[..., None, :, :])
@@ -215,7 +147,7 @@ def to_sympy(
     graph = program.graph
     for node in _all_nodes(graph):
         indexes = node.op == "take" and node.inputs[1].op != "constant"
-        if indexes or (node.op == "map" and node["function"] not in _FUNCTIONS):
+        if indexes or (node.op == "map" and node["function"] not in FUNCTIONS):
             raise node.origin.refusal("to SymPy")
     names = port_names(inputs, total_size(graph.inputs), "inputs", "x")
     check_distinct([identifier(name, "the symbol", "SymPy", ()) for name in names])
@@ -234,7 +166,7 @@ def to_sympy(
         arrays.append(_each(lambda x: sympy.Ne(x, 0), array) if node.kind == "bool" else array)
     formulas = _Formulas(named, sympy.numbered_symbols("h", start=1, exclude=list(map(sympy.Symbol, names))))
     entries = [
-        _select(entry, 1, 0) if node.kind == "bool" else entry
+        FUNCTIONS["select"](entry, 1, 0) if node.kind == "bool" else entry
         for node, array in zip(graph.outputs, formulas.run(graph, arrays))
         for entry in array.flat
     ]

@@ -240,9 +240,9 @@ def build_model(program: Program) -> Any:
     graph = program.graph
     x_names, y_names = _numbered("x", len(graph.inputs)), _numbered("y", len(graph.outputs))
     printer, inputs = _Printer(program.real, x_names[0]), []
-    for name, node, example in zip(x_names, graph.inputs, program.given):
-        narrow = node.kind == "int" and example.dtype == np.int32
-        inputs.append(printer.declared(name, example.dtype if narrow else node.kind, node.shape[1:]))
+    for name, node, dtype in zip(x_names, graph.inputs, program.given_dtypes):
+        narrow = node.kind == "int" and dtype != np.int64
+        inputs.append(printer.declared(name, dtype if narrow else node.kind, node.shape[1:]))
         printer.tensors[node] = Tensor(
             printer.cast(name, printer.dtype("int")) if narrow else name, node.shape[1:]
         )

@@ -28,7 +28,7 @@ class Builder:
         self.nodes: list[Any] = []
 
     def dtype(self, kind: Kind) -> np.dtype:
-        return np.dtype({"float": self.real, "int": np.int64, "bool": np.bool_}[kind])
+        return np.dtype({"float": self.real.name, "int": "int64", "bool": "bool"}[kind])
 
     def new_name(self, stem: str) -> str:
         return f"{stem.lower()}_{next(self._numbers)}"

@@ -63,9 +63,9 @@ def rearranging(x):
 
 
 def looking_up(x):
-    best = x.argmax(2)
+    best, curve = x.argmax(2), jnp.interp(x, jnp.arange(3.0) - 1, jnp.array([1.0, 5, 2]))
     window = jax.vmap(lambda x, i: lax.dynamic_slice(x, (i, 1), (2, 2)))(x, best[:, 0])
-    return [jnp.take_along_axis(x, best[..., None], 2), jnp.arange(3.0)[best], window]
+    return [jnp.take_along_axis(x, best[..., None], 2), jnp.arange(3.0)[best], window, curve]
 
 
 def folding(x):
@@ -112,6 +112,10 @@ CASES = {
     **{f.__name__: Case(outputs_of(f), SEQUENCES) for f in OPERATIONS},
     "derivative": Case(slope, SEQUENCES),
     "parameters only": Case(Factorised(), SEQUENCES),
+    "zeros before a pool": Case(
+        jf.Chain(lambda x: jnp.pad(-abs(x), ((0, 0), (1, 1), (0, 0))), jf.MaxPool((2,))), SEQUENCES
+    ),
+    "bytes": Case(jf.Chain(lambda x: x / 255, jf.Dense(2, 1)), np.array([[0, 255], [200, 7]], np.uint8)),
     "unused input": Case(lambda x: jnp.ones_like(x[0]), (SEQUENCES, SEQUENCES > 0)),
     "padded": Case(jf.Chain(jf.LSTM(4, 3), jf.Parallel(jf.vcat, jf.last_step, jf.mean_over_time)), PADDED),
     "given state": Case(jf.GRU(4, 2, return_state=True), (SEQUENCES, normal(4, 2))),

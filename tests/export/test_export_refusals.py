@@ -82,6 +82,8 @@ def test_an_example_that_is_not_a_batch_gets_the_remedy():
         jf.export.to_sympy(model, params, x[0])
     with pytest.raises(ValueError, match=r"batches of one length.*\(6, 2\), \(1, 2\)"):
         jf.export.to_sympy(jf.Parallel(jf.add, jf.relu), ({},), (x, x[:1]))
+    with pytest.raises(ExportError, match="EmbeddingBag must be a batch of samples of one shape"):
+        jf.export.to_sympy(jf.EmbeddingBag(4, 2), {"weight": x[:4]}, [[1, 2], [3]])
 
 
 def test_the_example_may_be_a_list_and_the_parameters_a_run():

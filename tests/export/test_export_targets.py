@@ -65,6 +65,12 @@ def test_c_links_through_its_header_and_needs_only_maths(tmp_path):
     case.check(call_c(library.net, case.x, 2))
 
 
+@needs_compiler
+def test_a_second_export_to_the_same_path_is_the_one_that_runs(tmp_path):
+    for name in ("xor", "extreme softmax"):
+        SMALL_NETS[name].check(SMALL_NETS[name].in_c(tmp_path))
+
+
 def test_c_grows_with_the_weights_and_not_with_the_operations(tmp_path):
     def size(model, *shape):
         x = np.zeros((1, *shape), np.float32)
@@ -143,7 +149,7 @@ def test_the_formula_has_the_models_jacobian(name):
 
 
 def test_formulas_with_cases_inside_cases():
-    model = jf.Chain(jf.Dense(2, 4, jf.leakyrelu), jf.Dense(4, 2, jf.elu), jnp.abs)
+    model = jf.Chain(jf.Dense(2, 3, jf.leakyrelu), jf.Dense(3, 1, jf.elu), jnp.abs)
     x = normal(5, 2)
     params, symbols = random_params(model, x), sympy.symbols("u v")
     formula = jf.export.to_sympy(model, params, x, inputs=["u", "v"])
@@ -154,6 +160,16 @@ def test_formulas_with_cases_inside_cases():
     np.testing.assert_allclose(
         np.ravel(formula.subs(zip(symbols, x[0]))).astype(float), model(params, x[0]), 1e-5
     )
+
+
+@pytest.mark.parametrize("activation", [jf.relu, jf.relu6, jf.softplus, jf.logsigmoid, jf.softmax])
+def test_substituting_numbers_gives_the_value_and_the_slope_even_at_zero(activation):
+    x, symbols = np.array([[0, 0], [-1, 7], [0.5, -2]], np.float32), sympy.symbols("x1 x2")
+    formula = jf.export.to_sympy(activation, {}, x)
+    both = formula.row_join(formula.jacobian(symbols))
+    got = np.array([both.subs(dict(zip(symbols, row))).tolist() for row in x.tolist()], float)
+    np.testing.assert_allclose(got[..., 0], activation(x), atol=1e-6)
+    np.testing.assert_allclose(got[..., 1:], jax.jit(jax.vmap(jax.jacobian(activation)))(x), atol=1e-6)
 
 
 def test_a_deep_net_is_refused_as_one_formula_but_fits_layer_by_layer():

@@ -74,7 +74,7 @@ class Evaluator:
         return np.broadcast_to(x, node.shape)
 
     def slice(self, node: Node, x: np.ndarray) -> Any:
-        return x[(..., *(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in node["ranges"]))]
+        return x[tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in node["ranges"])]
 
     def pad(self, node: Node, x: np.ndarray) -> Any:
         return np.pad(x, node["widths"], constant_values=node["fill"].item())
@@ -95,14 +95,13 @@ class Evaluator:
         windows, groups = _windows(node, x), node["groups"]
 
         def share(offset: tuple[int, ...]) -> np.ndarray:
-            pairs = zip(np.split(windows[(..., *offset)], groups, -1), np.split(kernel[offset], groups, -1))
+            pairs = zip(np.split(windows[offset], groups, -1), np.split(kernel[offset], groups, -1))
             return np.concatenate([self.matmul(node, a, b) for a, b in pairs], -1)
 
         return sum(map(share, np.ndindex(node["window"])))
 
     def pool(self, node: Node, x: np.ndarray) -> Any:
-        windows = _windows(node, x)
-        return self.fold(node["function"], windows, tuple(range(x.ndim, windows.ndim)))
+        return self.fold(node["function"], _windows(node, x), tuple(range(x.ndim - 2)))
 
     def scan(self, node: Node, *inputs: np.ndarray) -> Any:
         fixed, state, sequences = scan_parts(node, inputs)
@@ -120,7 +119,8 @@ class Evaluator:
 
 
 def _windows(node: Node, x: np.ndarray) -> np.ndarray:
-    """`(n, *space, channels, *window)`, as a view of `x`."""
+    """`(*window, n, *space, channels)`, as a view of `x`."""
     spans = [(size - 1) * gap + 1 for size, gap in zip(node["window"], node["dilation"])]
     view = sliding_window_view(x, spans, tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
-    return view[tuple(slice(None, None, step) for step in (1, *node["stride"], 1, *node["dilation"]))]
+    view = np.moveaxis(view, range(x.ndim, view.ndim), range(len(spans)))
+    return view[tuple(slice(None, None, step) for step in (*node["dilation"], 1, *node["stride"]))]

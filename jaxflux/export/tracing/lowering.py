@@ -34,7 +34,7 @@ class Lowering:
 
         def read(variable: Any) -> Any:
             if isinstance(variable, Literal):
-                return build.constant(np.asarray(variable.val, variable.aval.dtype))
+                return build.constant(np.asarray(variable.val, _dtype(variable)))
             return values[variable]
 
         for equation in _live(jaxpr):
@@ -64,7 +64,7 @@ class Lowering:
         if name == "scan":
             return self._scan(equation, operands, origin.place)
         known = all(not isinstance(operand, Node) or operand.op == "constant" for operand in operands)
-        plain = all(is_plain(variable.aval.dtype) for variable in (*equation.invars, *equation.outvars))  # type: ignore[union-attr]
+        plain = all(is_plain(_dtype(variable)) for variable in (*equation.invars, *equation.outvars))
         try:
             if name not in RULES or (known and not plain):
                 raise origin.refusal()
@@ -135,6 +135,10 @@ def _captured(value: Any) -> Any:
     return value if opaque else build.constant(np.asarray(value, dtype))
 
 
+def _dtype(variable: Any) -> Any:
+    return variable.aval.dtype
+
+
 def _as_node(operand: Any) -> Node:
     return operand if isinstance(operand, Node) else build.constant(operand, kind_of(operand.dtype))
 
@@ -142,7 +146,7 @@ def _as_node(operand: Any) -> Node:
 def _computed_by_jax(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
     """Any operation at all is fine where it depends only on the parameters."""
     arrays = [
-        operand["value"].astype(variable.aval.dtype) if isinstance(operand, Node) else operand  # type: ignore[union-attr]
+        operand["value"].astype(_dtype(variable)) if isinstance(operand, Node) else operand
         for operand, variable in zip(operands, equation.invars)
     ]
     outputs = equation.primitive.bind(*arrays, **equation.params)

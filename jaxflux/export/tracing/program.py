@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...arrays import Tree, as_array, is_float, map_arrays
-from ...layers.base import compute_dtype, inlined
+from ...layers.base import compute_dtype, inlined, placeholder
 from ...layers.nesting import as_layer
 from ...layers.padded import Padded
 from ..graph.evaluation import Evaluator
@@ -35,13 +35,15 @@ class Program:
     def __init__(self, model: Any, params: Tree, example: Any) -> None:
         self.model = as_layer(model)
         self._params = _checked(params)
-        self.given = jax.tree.leaves(map_arrays(_as_example, example))
-        if not self.given or len({x.shape[:1] for x in self.given}) > 1 or not self.given[0].ndim:
-            raise ValueError(
-                "the example must be a batch, or a tuple of batches of one length, "
-                f"but its shapes are {[x.shape for x in self.given]}"
+        given = map_arrays(_as_example, example)
+        example = self.model.convert(given, compute_dtype(self._params))
+        shapes = [x.shape for x in jax.tree.leaves(example)]
+        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+            raise ExportError(
+                f"the example for {type(self.model).__name__} must be a batch of samples of one shape, "
+                f"or a tuple of such batches of one length, but its shapes are {shapes}"
             )
-        example = self.model.convert(map_arrays(_as_example, example), compute_dtype(self._params))
+        self.given_dtypes = [x.dtype for x in jax.tree.leaves(map_arrays(as_array, given))]
         self.is_padded = any(map(_is_padded, jax.tree.leaves(example, is_leaf=_is_padded)))
         self._arrays, self._structure = jax.tree.flatten(example)
         self._arrays = [_at_least_float32(x) for x in self._arrays]
@@ -132,9 +134,12 @@ def _is_padded(x: Any) -> bool:
     return isinstance(x, Padded)
 
 
-def _as_example(x: Any) -> np.ndarray:
+def _as_example(x: Any) -> Any:
+    """A few samples are enough to show the range of an input's integers."""
     if isinstance(x, jax.ShapeDtypeStruct):
-        x = np.broadcast_to(np.zeros((), x.dtype), x.shape)
+        x = placeholder(x)
+    if isinstance(x, list):
+        return x
     x = as_array(x)
     return np.asarray(x[:1000] if x.ndim else x)
 

@@ -54,6 +54,12 @@ def _compare(function: str, *operands: Node) -> Node:
     return apply(function, *(build.convert(x, "int") if x.kind == "bool" else x for x in operands))
 
 
+def _sorts_no_later(a: Node, b: Node) -> Node:
+    """The comparison of a search in a table, for which NaN comes last."""
+    at_most = _compare("le", a, b)
+    return apply("or", at_most, apply("not", apply("eq", b, b))) if b.kind == "float" else at_most
+
+
 def _extreme(function: str, a: Node, b: Node) -> Node:
     return apply({"max": "or", "min": "and"}[function] if a.kind == "bool" else function, a, b)
 
@@ -176,6 +182,8 @@ RULES: dict[str, Rule] = {
     ),
     "add_any": _elementwise("add"),
     "logistic": _elementwise("sigmoid"),
+    "le_to": _sorts_no_later,
+    "lt_to": lambda a, b: apply("not", _sorts_no_later(b, a)),
     "gt": lambda a, b: _compare("lt", b, a),
     "ge": lambda a, b: _compare("le", b, a),
     "ne": lambda a, b: apply("not", _compare("eq", a, b)),
