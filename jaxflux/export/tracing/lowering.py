@@ -14,7 +14,7 @@ from ..graph.nodes import ExportError, Graph, Node, Origin, Place, current_origi
 from .rules import RULES, select
 
 # Each of these runs one inner program on its operands.
-_CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
+_CALLS = ("jit", "closed_call", "composite", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 def new_input(like: Any) -> Node:

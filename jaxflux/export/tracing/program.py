@@ -63,7 +63,8 @@ class Program:
         inputs = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, self._arrays)]
         try:
             with inlined():
-                program = jax.make_jaxpr(inference)(*inputs)
+                # `lojax` has JAX's compound operations written out in plain ones.
+                program = jax.jit(inference).trace(*inputs).lojax.jaxpr
         except (TypeError, ValueError) as error:
             error.add_note(
                 f"while exporting for inputs of shapes {list(shapes)}. "
