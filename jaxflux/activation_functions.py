@@ -139,3 +139,4 @@ def trelu(x: ArrayLike, theta: float = 1.0) -> jax.Array:
 
 # With default arguments these never mix samples, so training may cut a batch into slices.
 PER_SAMPLE = frozenset(globals()[name] for name in __all__) - {logsumexp}
+ELEMENTWISE = PER_SAMPLE - {softmax, logsoftmax, glu}

@@ -7,8 +7,12 @@ import sys
 from collections.abc import Hashable
 from typing import Any, dataclass_transform
 
+import jax.numpy as jnp
+
 _LINE_WIDTH = 88
 _PLAIN = (bool, int, float, str, type(None))
+# What a loss takes as `agg`. These read no globals either.
+_REDUCTIONS = (jnp.mean, jnp.sum, sum)
 
 
 def renamed(*, default: Any, alias: str) -> Any:
@@ -159,7 +163,7 @@ def is_builtin(value: Any) -> bool:
         return is_builtin((value.func, value.args, tuple(value.keywords.values())))
     if isinstance(value, tuple):
         return all(map(is_builtin, value))
-    return isinstance(value, _PLAIN) or public_name(value) is not None
+    return isinstance(value, _PLAIN) or public_name(value) is not None or any(value is f for f in _REDUCTIONS)
 
 
 def public_name(value: Any) -> str | None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import as_array
+from .kernels import first_largest
 from .losses.terms import aggregate, aligned_weights, as_floats, checked_classes, is_traced, mismatch, require
 
 __all__ = ["accuracy", "onecold", "onehot", "onehotbatch"]
@@ -138,15 +139,15 @@ def accuracy(prediction: Any, target: Any, *, threshold: float = 0.5, weights: A
         rule = "one score a sample needs targets between 0 and 1, but got {}: pass a score for each class"
         require(_is_binary, target, weights, rule)
         right, valid = (columns[..., 0] > threshold) == (target > 0.5), _is_binary(target)
+        right &= ~jnp.isnan(columns[..., 0])
     elif target.shape == shape:
         classes, valid = checked_classes(target, count, weights)
-        right = columns.argmax(-1) == classes
+        right = first_largest(columns) == classes
     else:
         totals = target.sum(-1, dtype=np.float32)
         rule = "one-hot rows sum to 1, but one sums to {}: for separate yes-or-no outputs, ravel both arrays"
         require(_is_one, totals, weights, rule)
-        right, valid = columns.argmax(-1) == target.argmax(-1), _is_one(totals)
-    right &= ~jnp.isnan(columns).any(-1)
+        right, valid = first_largest(columns) == first_largest(as_floats(target)), _is_one(totals)
     hits = jnp.where(valid, right.astype(scores.dtype), jnp.nan)
     if weights is None:
         # XLA turns division by a known count into a product, which would make 41 of 41 less than 1.

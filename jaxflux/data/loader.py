@@ -12,6 +12,8 @@ from ..arrays import Tree, count_rows, map_arrays, on_host
 # Shuffled orders are drawn for as many epochs at once as fill this many indices.
 _BLOCK_INDICES = 2**18
 _BLOCK_EPOCHS = 1024
+# Up to here a key of 32 bits has at least 20 random ones, so that ties are rare.
+_SHORT_KEY_ROWS = 2**12
 
 
 @jax.tree_util.register_pytree_node_class
@@ -75,19 +77,27 @@ class DataLoader:
     def epochs_in_block(self) -> int:
         return min(max(1, _BLOCK_INDICES // self.rows), _BLOCK_EPOCHS)
 
-    def orders(self, block: int, seed: int, epochs: int | None = None) -> np.ndarray:
-        """The row orders `(epochs_in_block, rows)` of a block, with only the first `epochs` drawn."""
-        orders = np.empty((self.epochs_in_block, self.rows), np.int32)
-        # NumPy shuffles machine words faster than smaller integers.
-        drawn = np.tile(np.arange(self.rows), (len(orders[:epochs]), 1))
-        orders[:epochs] = np.random.default_rng([seed, self.seed, block]).permuted(drawn, axis=1, out=drawn)
-        return orders
+    def draw_orders(self, block: int, seed: int, drawn: np.ndarray) -> np.ndarray:
+        """Fills `drawn` with the row orders `(epochs, rows)` of the first epochs of a block."""
+        # Sorting random keys whose low bits are the row numbers takes a third of the time of a shuffle.
+        kind = np.uint32 if self.rows <= _SHORT_KEY_ROWS else np.uint64
+        words = np.random.PCG64([seed, self.seed, block]).random_raw(-(-drawn.size * kind().itemsize // 8))
+        keys, low = (
+            words.view(kind)[: drawn.size].reshape(drawn.shape),
+            kind(2 ** (self.rows - 1).bit_length() - 1),
+        )
+        keys &= ~low
+        keys |= np.arange(self.rows, dtype=kind)
+        keys.sort()
+        np.bitwise_and(keys, low, out=drawn, casting="unsafe")
+        return drawn
 
     def _order(self, epoch: int, seed: int) -> np.ndarray:
         block, slot = divmod(epoch, self.epochs_in_block)
         kept = self._block
         if kept is None or kept[0] != (block, seed):
-            kept = self._block = (block, seed), self.orders(block, seed)
+            orders = np.empty((self.epochs_in_block, self.rows), np.int32)
+            kept = self._block = (block, seed), self.draw_orders(block, seed, orders)
         return kept[1][slot]
 
     def tree_flatten(self) -> tuple[tuple[Tree], tuple[Any, ...]]:

@@ -77,8 +77,8 @@ def dot_product_attention(
     q, k, v = map(jnp.asarray, (q, k, v))
     if problem := _mismatch(q, k, v, nheads):
         raise ValueError(f"attention needs {problem}, but got the shapes {q.shape}, {k.shape} and {v.shape}")
-    q, k, v = (x.reshape(*x.shape[:-1], nheads, x.shape[-1] // nheads) for x in (q, k, v))
-    scores = jnp.einsum("...qhd,...khd->...hqk", q / math.sqrt(q.shape[-1]), k)
+    q, k, v = (kernels.split_heads(x, nheads) for x in (q, k, v))
+    scores = kernels.matmul(q / math.sqrt(q.shape[-1]), k.mT)
     logits = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
     if mask is not None:
         mask = _spread("mask", mask, logits.shape)
@@ -90,8 +90,7 @@ def dot_product_attention(
     else:
         weights = jnp.where(mask, jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(logits.dtype).min)), 0)
     weights = fdrop(weights.astype(scores.dtype))
-    output = jnp.einsum("...hqk,...khd->...qhd", weights, v)
-    return output.reshape(*output.shape[:-2], nheads * v.shape[-1]), weights
+    return kernels.merge_heads(kernels.matmul(weights, v)), weights
 
 
 def _mismatch(q: jax.Array, k: jax.Array, v: jax.Array, nheads: int) -> str | None:

@@ -101,7 +101,10 @@ class Cell(CellOptions):
         x, state = split_state(self, x)
         check_input(self, x, len(params["input_weight"]))
         projected = self.project(params, x)
-        return self.step(params, projected, batch_state(self, self, state, x.shape[:-1], projected.dtype))
+        state = batch_state(self, self, state, x.shape[:-1], projected.dtype)
+        return self.step(
+            params, projected, kernels.affine(jax.tree.leaves(state)[0], params["hidden_weight"]), state
+        )
 
     def initialstates(self) -> Tree:
         return jnp.zeros(self.out_features, jnp.float32)
@@ -110,8 +113,10 @@ class Cell(CellOptions):
         """`x @ input_weight + bias`: the input's share of every gate."""
         return kernels.affine(x, params["input_weight"], params["bias"] if self.bias else None)
 
-    def step(self, params: Tree, projected: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        """The output and the next state."""
+    def step(
+        self, params: Tree, projected: jax.Array, recurrent: jax.Array, state: Tree
+    ) -> tuple[jax.Array, Tree]:
+        """The output and the next state. `recurrent` is `h @ hidden_weight`."""
         raise NotImplementedError
 
 
@@ -129,8 +134,10 @@ class RNNCell(Cell):
     gates: ClassVar[int] = 1
     activation: Activation = tanh
 
-    def step(self, params: Tree, projected: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        h = self.activation(projected + state @ params["hidden_weight"])
+    def step(
+        self, params: Tree, projected: jax.Array, recurrent: jax.Array, state: Tree
+    ) -> tuple[jax.Array, Tree]:
+        h = self.activation(projected + recurrent)
         return h, h
 
 
@@ -154,10 +161,11 @@ class LSTMCell(Cell):
     def initialstates(self) -> Tree:
         return super().initialstates(), super().initialstates()
 
-    def step(self, params: Tree, projected: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
-        h, c = state
-        i, f, g, o = jnp.split(projected + h @ params["hidden_weight"], 4, axis=-1)
-        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    def step(
+        self, params: Tree, projected: jax.Array, recurrent: jax.Array, state: Tree
+    ) -> tuple[jax.Array, Tree]:
+        i, f, g, o = jnp.split(projected + recurrent, 4, axis=-1)
+        c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
         h = sigmoid(o) * tanh(c)
         return h, (h, c)
 
@@ -178,9 +186,11 @@ class GRUCell(Cell):
 
     gates: ClassVar[int] = 3
 
-    def step(self, params: Tree, projected: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
+    def step(
+        self, params: Tree, projected: jax.Array, recurrent: jax.Array, state: Tree
+    ) -> tuple[jax.Array, Tree]:
         xr, xz, xn = jnp.split(projected, 3, axis=-1)
-        hr, hz, hn = jnp.split(state @ params["hidden_weight"], 3, axis=-1)
+        hr, hz, hn = jnp.split(recurrent, 3, axis=-1)
         reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
         h = (1 - update) * tanh(xn + reset * hn) + update * state
         return h, h
@@ -204,9 +214,11 @@ class GRUv3Cell(Cell):
         weight = self.init_recurrent_kernel(candidate_key, (self.out_features, self.out_features))
         return super().setup(key, x) | {"candidate_weight": weight}
 
-    def step(self, params: Tree, projected: jax.Array, state: Tree) -> tuple[jax.Array, Tree]:
+    def step(
+        self, params: Tree, projected: jax.Array, recurrent: jax.Array, state: Tree
+    ) -> tuple[jax.Array, Tree]:
         xr, xz, xn = jnp.split(projected, 3, axis=-1)
-        hr, hz = jnp.split(state @ params["hidden_weight"][:, : 2 * self.out_features], 2, axis=-1)
+        hr, hz, _ = jnp.split(recurrent, 3, axis=-1)
         reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
         h = (1 - update) * tanh(xn + (reset * state) @ params["candidate_weight"]) + update * state
         return h, h

@@ -100,7 +100,14 @@ class _Convolution(Activated):
         check_fits(self, x, tuple(reach + 1 for reach in self._reach), self.padding)
         bias = params["bias"] if self.bias else None
         return kernels.correlate(
-            x, weight, bias, stride=self._strides, pad=self.padding, dilation=self._dilations, groups=groups
+            x,
+            weight,
+            bias,
+            stride=self._strides,
+            pad=self.padding,
+            dilation=self._dilations,
+            groups=groups,
+            activation=self.activation,
         )
 
 
@@ -130,7 +137,7 @@ class Conv(_Grouped):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return self.activation(self._correlate(x, self._flipped(self._weight(params)), params, self.groups))
+        return self._correlate(x, self._flipped(self._weight(params)), params, self.groups)
 
 
 class CrossCor(_Grouped):
@@ -144,7 +151,7 @@ class CrossCor(_Grouped):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return self.activation(self._correlate(x, self._weight(params), params, self.groups))
+        return self._correlate(x, self._weight(params), params, self.groups)
 
 
 class DepthwiseConv(_Convolution):
@@ -163,7 +170,7 @@ class DepthwiseConv(_Convolution):
         check_image(self, x, len(self.kernel))
         groups = input_size(self.in_channels, x)
         self._weight_shape(groups)
-        return self.activation(self._correlate(x, self._flipped(self._weight(params)), params, groups))
+        return self._correlate(x, self._flipped(self._weight(params)), params, groups)
 
 
 class ConvTranspose(_Grouped):
@@ -194,7 +201,7 @@ class ConvTranspose(_Grouped):
         space = check_image(self, x, len(self.kernel), channels)
         by_group = params["weight"].reshape(*kernel, out_per_group, self.groups, -1)
         weight = by_group.swapaxes(-1, -3).reshape(*kernel, channels // self.groups, -1)
-        y = kernels.correlate(
+        return kernels.correlate(
             x,
             weight,
             params["bias"] if self.bias else None,
@@ -203,8 +210,8 @@ class ConvTranspose(_Grouped):
             dilation=self._dilations,
             groups=self.groups,
             input_dilation=self._strides,
+            activation=self.activation,
         )
-        return self.activation(y)
 
     @property
     def padding(self) -> Padding:

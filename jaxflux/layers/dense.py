@@ -54,7 +54,7 @@ class Dense(Activated):
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         check_input(self, x, len(params["weight"]))
-        return self.activation(kernels.affine(x, params["weight"], params["bias"] if self.bias else None))
+        return kernels.affine(x, params["weight"], params["bias"] if self.bias else None, self.activation)
 
 
 class Bilinear(Activated):

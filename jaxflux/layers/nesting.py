@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from .. import kernels
 from ..activation_functions import PER_SAMPLE, identity
 from ..arrays import Tree
 from ..descriptions import as_code, by_value, is_builtin
@@ -31,7 +32,7 @@ class Function(Layer):
     function: Callable[..., Any]
 
     def forward(self, params: Tree, x: Any) -> Any:
-        return self.function(x)
+        return kernels.activate(x, self.function) if hasattr(x, "ndim") and x.ndim else self.function(x)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
         known = by_value(getattr(self.function, "func", self.function)) in PER_SAMPLE - {identity}

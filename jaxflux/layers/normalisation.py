@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .. import kernels
 from ..activation_functions import identity
 from ..arrays import Tree, widened
 from ..descriptions import renamed
@@ -20,12 +21,6 @@ from .windows import check_image
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm"]
 
 Axes = tuple[int, ...]
-
-
-def _moments(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    # Two passes: `mean(x**2) - mean(x)**2` cancels to noise where the mean is large.
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
 
 
 def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, eps: float) -> jax.Array:
@@ -90,24 +85,21 @@ class _TrackingNorm(_ChannelNorm):
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
         self._check(params, x)
-        wide, axes = widened(x), self._axes(x)
+        axes = self._axes(x)
         count = math.prod(x.shape[axis] for axis in axes)
         active = training if self.active is None else self.active
         # A single value has no variance, and says too little about the mean.
-        if self.track_stats and not (active and count > 1 and x.size):
-            mean, variance = params[STATE]["mean"], params[STATE]["variance"]
-        else:
-            mean, variance = _moments(wide, axes)
-            if self.track_stats and training:
-                params = {
-                    **params,
-                    STATE: self._tracked(params[STATE], mean, variance * (count / (count - 1))),
-                }
-        return _finish(self, params, _standardise(wide, mean, variance, self.eps), x), params
+        recalls = self.track_stats and not (active and count > 1 and x.size)
+        given = (params[STATE]["mean"], params[STATE]["variance"]) if recalls else None
+        affine = (params["scale"], params["bias"]) if self.affine else None
+        y, (mean, variance) = kernels.normalise_channels(x, axes, given, self.eps, affine, self.activation)
+        if self.track_stats and training and not recalls:
+            params = {**params, STATE: self._tracked(params[STATE], mean, variance * (count / (count - 1)))}
+        return y, params
 
     def _tracked(self, state: Tree, mean: jax.Array, variance: jax.Array) -> Tree:
         def moved(old: jax.Array, seen: jax.Array) -> jax.Array:
-            new = jax.lax.stop_gradient(seen).reshape(-1, len(old)).mean(0)
+            new = jax.lax.stop_gradient(seen).mean(0)
             return ((1 - self.momentum) * old + self.momentum * new).astype(widened(old).dtype)
 
         return {"mean": moved(state["mean"], mean), "variance": moved(state["variance"], variance)}
@@ -186,7 +178,7 @@ class GroupNorm(_ChannelNorm):
         self._check(params, x)
         shape = (len(x), math.prod(x.shape[1:-1]), self.groups, self._group_size(x.shape[-1]))
         grouped = widened(x).reshape(shape)
-        z = _standardise(grouped, *_moments(grouped, (1, 3)), self.eps)
+        z = _standardise(grouped, *kernels.moments(grouped, (1, 3)), self.eps)
         return _finish(self, params, z.reshape(x.shape), x)
 
     def _group_size(self, channels: int) -> int:
@@ -225,5 +217,5 @@ class LayerNorm(OverLastAxes):
         check_input(self, x)
         self._check_ends_in(x, params["scale"].shape if self.affine else self._resolved_shape(x))
         wide = widened(x)
-        z = _standardise(wide, *_moments(wide, tuple(range(-len(self.shape), 0))), self.eps)
+        z = _standardise(wide, *kernels.moments(wide, tuple(range(-len(self.shape), 0))), self.eps)
         return _finish(self, params, z, x)

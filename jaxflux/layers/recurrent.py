@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import kernels
 from ..activation_functions import tanh
 from ..arrays import Tree
 from ..trees import in_state
@@ -29,6 +30,21 @@ from .sizes import NoExample, SizeError, check_input
 __all__ = ["GRU", "LSTM", "RNN", "GRUv3", "Recurrence"]
 
 
+def _where_real(is_real: Any, new: Tree, old: Tree) -> Tree:
+    """The state stands still in the padding."""
+    return (
+        new if is_real is None else jax.tree.map(lambda a, b: jnp.where(aligned(is_real, a), a, b), new, old)
+    )
+
+
+def _run_in_halves(cell: Cell, params: Tree, state: Tree, x: jax.Array, mask: Any) -> tuple[Tree, Any]:
+    def step(params: Tree, state: Tree, recurrent: jax.Array, inputs: Tree) -> tuple[Tree, Any]:
+        y, new_state = cell.step(params, inputs[0], recurrent, state)
+        return _where_real(inputs[1], new_state, state), y
+
+    return kernels.recur(step, params["hidden_weight"], params, state, (cell.project(params, x), mask))
+
+
 class _Recurrent(Layer):
     """Scans `self.cell` over time. The parameters are the cell's own."""
 
@@ -46,48 +62,44 @@ class _Recurrent(Layer):
         cell = self._cell
         x, padded, state, time = self._unpack(x)
         state = batch_state(self, cell, state, x.shape[:time], compute_dtype(params))
+        mask = None if padded is None else padded.mask.T
+        # A subclass that writes its own forward or apply has to be run through it.
+        if isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (Cell.forward, Cell.apply):
+            check_input(self, x, len(params["input_weight"]), axes=("batch", "time", "features")[1 - time :])
+            state, y = _run_in_halves(cell, params, state, jnp.moveaxis(x, time, 0), mask)
+        else:
+            state, y, params = self._run_whole(params, state, jnp.moveaxis(x, time, 0), mask, training, key)
+        y = jax.tree.map(lambda y: jnp.moveaxis(y, 0, time), y)
+        if padded is not None:
+            y = jax.tree.map(lambda y: cleared(Padded(y, padded.lengths)), y)
+        return ((y, state) if vars(self)["return_state"] else y), params
+
+    def _run_whole(
+        self, params: Tree, state: Tree, x: jax.Array, mask: Any, training: bool, key: Key
+    ) -> tuple[Tree, Any, Tree]:
+        """Applies any cell at each step, and carries its running statistics along."""
         statistics = jax.tree.map_with_path(
             lambda p, leaf: leaf if training and in_state(p) else None, params
         )
-        if padded is not None and jax.tree.leaves(statistics):
+        if mask is not None and jax.tree.leaves(statistics):
             raise SizeError(
                 self, "can't train on Padded input: the padding would enter the cell's statistics"
             )
-        # A subclass that writes its own forward or apply has to be run through it.
-        in_halves = isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (
-            Cell.forward,
-            Cell.apply,
-        )
-        if in_halves:
-            axes = ("batch", "time", "features")[1 - time :]
-            check_input(self, x, len(params["input_weight"]), axes=axes)
 
         def updated(statistics: Tree) -> Tree:
             return jax.tree.map(lambda old, new: old if new is None else new, params, statistics)
 
         def step(carry: Tree, inputs: Tree) -> tuple[Tree, Any]:
             (state, statistics), (x, is_real, key) = carry, inputs
-            if in_halves:
-                y, new_state = cell.step(params, x, state)
-            else:
-                (y, new_state), new = cell.apply(updated(statistics), (x, state), training=training, key=key)
-                statistics = jax.tree.map(lambda n, old: None if old is None else n, new, statistics)
-            if is_real is not None:
-                choose = lambda new, old: jnp.where(aligned(is_real, new), new, old)
-                new_state = jax.tree.map(choose, new_state, state)
-            return (new_state, statistics), y
+            (y, new_state), new = self._cell.apply(
+                updated(statistics), (x, state), training=training, key=key
+            )
+            statistics = jax.tree.map(lambda n, old: None if old is None else n, new, statistics)
+            return (_where_real(is_real, new_state, state), statistics), y
 
-        x = jnp.moveaxis(x, time, 0)
-        inputs = (
-            cell.project(params, x) if in_halves else x,
-            None if padded is None else padded.mask.T,
-            None if in_halves or key is None or not training else jax.random.split(key, len(x)),
-        )
-        (state, statistics), y = jax.lax.scan(step, (state, statistics), inputs)
-        y = jax.tree.map(lambda y: jnp.moveaxis(y, 0, time), y)
-        if padded is not None:
-            y = jax.tree.map(lambda y: cleared(Padded(y, padded.lengths)), y)
-        return ((y, state) if vars(self)["return_state"] else y), updated(statistics)
+        keys = None if key is None or not training else jax.random.split(key, len(x))
+        (state, statistics), y = jax.lax.scan(step, (state, statistics), (x, mask, keys))
+        return state, y, updated(statistics)
 
     def _unpack(self, x: Any) -> tuple[Any, Padded | None, Tree, int]:
         """The sequences, their `Padded` form if they have one, the given state, and the axis of time."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import kernels
 from ..arrays import Tree, as_array
 from .base import Layer
 from .sizes import SizeError, check_input, check_sizes
@@ -29,7 +30,7 @@ def flatten(x: jax.Array) -> jax.Array:
     check_input(flatten, x)
     if not x.ndim:
         raise SizeError(flatten, "expects an input with a batch axis, but got a scalar")
-    return x.reshape(len(x), math.prod(x.shape[1:]))
+    return kernels.flatten(x)
 
 
 class Upsample(Layer):

@@ -66,7 +66,7 @@ def crossentropy(
     0.4904
     """
 
-    def term(p: jax.Array, y: jax.Array) -> jax.Array:
+    def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return -xlogy(y, p + epsilon(eps, p))
 
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
@@ -84,7 +84,7 @@ def logitcrossentropy(
     858.0
     """
 
-    def term(logits: jax.Array, y: jax.Array) -> jax.Array:
+    def term(logits: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return -y * jax.nn.log_softmax(logits, axis)
 
     return aggregate(*class_terms(term, prediction, target, weights, axis), agg)
@@ -132,7 +132,7 @@ def kldivergence(
     0.1438
     """
 
-    def term(p: jax.Array, y: jax.Array) -> jax.Array:
+    def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return y * jnp.log(jnp.where(y == 0, 1, y)) - xlogy(y, p + epsilon(eps, p))
 
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
@@ -163,7 +163,7 @@ def focal_loss(
     0.1733
     """
 
-    def term(p: jax.Array, y: jax.Array) -> jax.Array:
+    def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return y * _focal(p + epsilon(eps, p), gamma)
 
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..arrays import as_array
+from ..kernels import classes_outward
 
 Aggregate = Callable[[jax.Array], jax.Array]
 Axis = int | tuple[int, ...]
@@ -110,9 +111,13 @@ def checked_classes(classes: Any, count: int, weights: Any) -> tuple[jax.Array, 
 
 
 def class_terms(
-    term: Callable[[jax.Array, jax.Array], jax.Array], prediction: Any, target: Any, weights: Any, axis: Axis
+    term: Callable[[jax.Array, jax.Array, Axis], jax.Array],
+    prediction: Any,
+    target: Any,
+    weights: Any,
+    axis: Axis,
 ) -> tuple[jax.Array, Any]:
-    """`term(prediction, distribution)` summed over the class axis, and the weights aligned with that."""
+    """`term(prediction, distribution, axis)` summed over the class axis, and the weights aligned with that."""
     prediction, target = as_floats(prediction), as_array(target)
     axes = normalize_axis_tuple(axis, prediction.ndim)
     shape = tuple(size for position, size in enumerate(prediction.shape) if position not in axes)
@@ -124,22 +129,28 @@ def class_terms(
     weights = aligned_weights(weights, shape)
     spread = None if weights is None else jnp.expand_dims(weights, axes)
     prediction = shielded(prediction, spread)
+    turn, inner = classes_outward(prediction, axes)
     if target.shape == prediction.shape:
-        return term(prediction, shielded(jnp.asarray(target, prediction.dtype), spread)).sum(axes), weights
+        target = shielded(jnp.asarray(target, prediction.dtype), spread)
+        return term(turn(prediction), turn(target), inner).sum(inner), weights
     if target.shape != shape or len(axes) != 1:
         raise mismatch(prediction.shape, target.shape, shape if len(axes) == 1 else None)
     classes, valid = checked_classes(target, prediction.shape[axes[0]], weights)
+    prediction = turn(prediction)
     # Comparing with an iota fuses with its neighbours, where a gather and its scatter would not.
-    chosen = jnp.expand_dims(classes, axes) == jax.lax.broadcasted_iota(jnp.int32, prediction.shape, axes[0])
-    terms = jnp.where(chosen, term(prediction, chosen.astype(prediction.dtype)), 0)
-    return jnp.where(valid, terms.sum(axes), jnp.nan), weights
+    chosen = jnp.expand_dims(classes, inner) == jax.lax.broadcasted_iota(
+        jnp.int32, prediction.shape, inner[0]
+    )
+    terms = jnp.where(chosen, term(prediction, chosen.astype(prediction.dtype), inner), 0)
+    return jnp.where(valid, terms.sum(inner), jnp.nan), weights
 
 
 def aggregate(terms: jax.Array, weights: Any, agg: Aggregate) -> jax.Array:
     """`agg(weights * terms)`, where a mean is the weighted mean. `weights` are aligned, or None."""
     agg = _SYNONYMS.get(agg, agg)
     if weights is None:
-        return agg(terms)
+        # XLA sums one long axis far faster than two, of which the last is short.
+        return agg(terms.ravel() if agg in (jnp.mean, jnp.sum) else terms)
     weights = jnp.asarray(weights, terms.dtype)
     weighted = weights * jnp.where(weights != 0, terms, 0)
     if agg is not jnp.mean:

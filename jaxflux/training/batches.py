@@ -15,7 +15,7 @@ def _static() -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Rows:
-    """Batches cut from arrays, in the row orders `(epochs, rows)` if there are any."""
+    """Batches cut from arrays, in the row orders `(members, epochs, rows)` if there are any."""
 
     data: Tree
     orders: Any
@@ -27,23 +27,21 @@ class Rows:
     def has_last(self) -> bool:
         return self.last_size > 0
 
-    def batch(self, epoch: Any, number: Any) -> Tree:
-        return self._cut(epoch, number * self.size, self.size)
+    def batch(self, member: Any, epoch: Any, number: Any) -> Tree:
+        return self._cut(member, epoch, number * self.size, self.size)
 
-    def last(self, epoch: Any) -> Tree:
-        return self._cut(epoch, self.count * self.size, self.last_size)
+    def last(self, member: Any, epoch: Any) -> Tree:
+        return self._cut(member, epoch, self.count * self.size, self.last_size)
 
-    def _cut(self, epoch: Any, first: Any, size: int) -> Tree:
+    def _cut(self, member: Any, epoch: Any, first: Any, size: int) -> Tree:
         if self.orders is None:
             return jax.tree.map(lambda a: _slice(a, first, size), self.data)
-        rows = _slice(self.orders.ravel(), epoch * self.orders.shape[1] + first, size)
-        return jax.tree.map(
-            lambda a: a.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), self.data
-        )
-
-    def member_axes(self) -> Any:
-        """For `vmap` over runs that share the data, each with orders of its own."""
-        return dataclasses.replace(self, data=None, orders=None if self.orders is None else 0)
+        _, epochs, length = self.orders.shape
+        rows = _slice(self.orders.ravel(), (member * epochs + epoch) * length + first, size)
+        # Fused with the slice, the gather would be a scalar loop, and be split over threads however small.
+        rows = jax.lax.optimization_barrier(rows)
+        take = lambda a: a.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jax.tree.map(take, self.data)
 
 
 @jax.tree_util.register_dataclass
@@ -56,14 +54,11 @@ class Stack:
     count: int = _static()
     has_last: bool = _static()
 
-    def batch(self, epoch: Any, number: Any) -> Tree:
+    def batch(self, member: Any, epoch: Any, number: Any) -> Tree:
         return jax.tree.map(lambda a: _slice(a, number, 1)[0], self.stacked)
 
-    def last(self, epoch: Any) -> Tree:
+    def last(self, member: Any, epoch: Any) -> Tree:
         return self.final
-
-    def member_axes(self) -> Any:
-        return None
 
 
 def _slice(array: jax.Array, first: Any, size: int) -> jax.Array:

@@ -17,7 +17,7 @@ from .checkpoints import Checkpoint, Terminated, sigterm_as_exception
 from .feeds import Feed, Stretch
 from .history import History
 from .loop import Learner, Loop
-from .programs import Pace, program
+from .programs import Program, program
 from .progress import ProgressBar
 from .resuming import describe, resume, to_cursor
 from .run import STOP, DivergenceError, Run
@@ -59,7 +59,7 @@ class Engine:
     def __init__(self, job: Job, params: Tree, earlier: Run | None) -> None:
         self.job, self.loop, self.placement = job, job.loop, job.loop.placement
         self.closes_in_loop = job.feed.spans_epochs and job.validate_on_host is None
-        self.programs: dict[Any, tuple[Callable[..., Any], Pace]] = {}
+        self.programs: dict[Any, Program] = {}
         self.marks = {
             "seed": np.asarray(job.seed, np.uint32),
             "batching": describe((job.feed.example, np.empty((job.feed.per_epoch or 0, 0))), values=False),
@@ -121,7 +121,7 @@ class Engine:
     def _run_stretch(self, stretch: Stretch) -> None:
         batches, first, end = stretch
         while first < end and not self.state.stopped:
-            pace = self._dispatcher(batches, self.state.learner)[1]
+            pace = self._dispatcher(batches, self.state.learner).pace
             steps = min(pace.steps, end - first)
             if self.closes_in_loop and any(map(is_due, self.job.callbacks)):
                 steps = min(steps, (self.job.feed.per_epoch or 0) - self.state.position)
@@ -135,27 +135,25 @@ class Engine:
             first += taken
             self._look_in(self.state.epoch > before.epoch and self.state.position == 0)
 
-    def _dispatcher(self, batches: Batches, learner: Learner) -> tuple[Callable[..., Any], Pace]:
+    def _dispatcher(self, batches: Batches, learner: Learner) -> Program:
         args = learner, batches, self.job.validation, np.zeros(3, np.int32)
         return self._program(compiled.advance, (self.closes_in_loop,), args, signature(batches))
 
     def _program(
         self, function: Any, settings: tuple[Any, ...], args: tuple[Any, ...], variant: Any = None
-    ) -> tuple[Callable[..., Any], Pace]:
+    ) -> Program:
         if (function, variant) not in self.programs:
             self.programs[function, variant] = program(function, (self.loop, *settings), args, self.placement)
         return self.programs[function, variant]
 
     def _call(self, function: Any, settings: tuple[Any, ...], *args: Any) -> Any:
-        return self._program(function, settings, args)[0](*args)
+        return self._program(function, settings, args)(*args)
 
     def _advance(self, batches: Batches, first: int, steps: int) -> bool:
         """Takes up to `steps` steps, and keeps them if all stays finite."""
         learner, epoch, step, position, _ = self.state
         stretch = np.array([step, first, first + steps]).astype(np.int32)
-        learner, *report = self._dispatcher(batches, learner)[0](
-            learner, batches, self.job.validation, stretch
-        )
+        learner, *report = self._dispatcher(batches, learner)(learner, batches, self.job.validation, stretch)
         records, status = self.placement.local(report)
         taken, finite, stopped = np.asarray(status).tolist()
         if not finite:

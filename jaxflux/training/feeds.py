@@ -12,7 +12,7 @@ from ..arrays import Tree, signature
 from ..data.loader import DataLoader
 from .batches import Batches, Rows, Stack
 from .placement import Placement
-from .streaming import prefetch, stack_alike
+from .streaming import aligned_empty, prefetch, stack_alike
 
 # A larger memory-mapped array stays on disk, which is what its owner asked for.
 _MAPPED_LIMIT = 2**27
@@ -86,8 +86,10 @@ class Shuffled(Resident):
 
         def stretch(block: int) -> Stretch:
             epochs = min(size, end_epoch - block * size)
-            orders = [self.loader.orders(block, int(seed), epochs) for seed in np.ravel(self.seed)]
-            placed = self.placement.put(np.stack(orders) if np.ndim(self.seed) else orders[0])
+            orders = aligned_empty((np.size(self.seed), size, self.loader.rows), np.dtype(np.int32))
+            for seed, own in zip(np.ravel(self.seed), orders):
+                self.loader.draw_orders(block, int(seed), own[:epochs])
+            placed = self.placement.put(orders)
             first = max(0, (epoch - block * size) * self.per_epoch + position)
             return Stretch(dataclasses.replace(self.batches, orders=placed), first, epochs * self.per_epoch)  # type: ignore[call-arg]
 

@@ -81,9 +81,23 @@ def supervised_job(
     roles = assign_roles(params, frozen, model)
     control = Control(patience, plateau)
     loop = Loop(
-        objective, optimizer, roles, placement, control, validator, slice_rows, has_members=np.ndim(seed) > 0
+        objective,
+        optimizer,
+        roles,
+        placement,
+        control,
+        validator,
+        slice_rows,
+        has_members=np.ndim(seed) > 0,
+        in_turn=np.ndim(seed) > 0 and _members_take_turns(params, placement),
     )
     return Job(loop, feed, epochs, seed, None, in_loop, on_host, watched)
+
+
+def _members_take_turns(params: Tree, placement: Placement) -> bool:
+    """On a CPU a tiny model's step is one kernel, and a large one gains nothing from sharing its calls."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    return placement.platform == "cpu" and not 64 < size < 2**16
 
 
 def is_placeable(data: Any) -> bool:

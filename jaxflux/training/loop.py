@@ -52,9 +52,16 @@ class Loop(Description):
     slice_rows: int | None = None
     has_metrics: bool = False
     has_members: bool = False
+    # Whether members take each step one after another, or all in the same operations.
+    in_turn: bool = False
 
-    def each_member(self, function: Callable[..., Any], *axes: Any) -> Callable[..., Any]:
-        return jax.vmap(function, in_axes=axes) if self.has_members else function
+    def each_member(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` of one member's arrays, as a function of all members'."""
+        if not self.has_members:
+            return function
+        return (
+            (lambda *args: lax.map(lambda one: function(*one), args)) if self.in_turn else jax.vmap(function)
+        )
 
     def rule(self, rate: Any) -> Any:
         """The optimiser, at a member's own learning rate if it has one."""
@@ -82,7 +89,7 @@ def begin(loop: Loop, params: Tree, seed: Any, rate: Any, batch: Any) -> Learner
             lambda a: lax.convert_element_type(a, a.dtype) if a.weak_type else a, _as_arrays(learner)
         )
 
-    return loop.placement.replicate(loop.each_member(one, 0, 0, 0)(params, seed, rate))
+    return loop.placement.replicate(loop.each_member(one)(params, seed, rate))
 
 
 def _as_arrays(tree: Tree) -> Tree:
@@ -96,14 +103,14 @@ def _key(seed: Any, step: Any) -> jax.Array:
 
 def score(loop: Loop, params: Tree, validation: Any) -> dict[str, Any]:
     """Validates on its own, for a feed whose stretches don't reach the end of an epoch."""
-    validate = loop.each_member(loop.validate, 0, None)
-    return loop.placement.replicate(validate(params, loop.placement.split(validation)))
+    validate = loop.each_member(lambda params: loop.validate(params, loop.placement.split(validation)))
+    return loop.placement.replicate(validate(params))
 
 
 def close_epoch(loop: Loop, learner: Learner, scores: dict[str, Any]) -> tuple[Learner, dict[str, Any]]:
     """Ends an epoch whose validation ran outside the loop."""
     close = lambda learner, scores: _close(loop, learner, learner.params, scores)
-    return loop.placement.replicate(loop.each_member(close, 0, 0)(learner, scores))
+    return loop.placement.replicate(loop.each_member(close)(learner, scores))
 
 
 def _close(
@@ -144,11 +151,11 @@ def advance(
     If `closes`, it also ends each epoch. It gives the learner, those epochs' records, and
     `(steps taken, all finite, stopped)`.
     """
-    member = jax.tree.map(lambda a: a[0], learner) if loop.has_members else learner
-    packing = Packing(member.params, loop.roles, loop.rule(member.rate), join=True)
+    sample = jax.tree.map(lambda a: a[0], learner) if loop.has_members else learner
+    packing = Packing(sample.params, loop.roles, loop.rule(sample.rate), join=True)
     first, end = stretch[1], stretch[2]
     per_epoch = batches.count + batches.has_last
-    each = lambda function: loop.each_member(function, 0, batches.member_axes())
+    each, members = loop.each_member, jnp.arange(len(learner.seed)) if loop.has_members else 0
 
     def step(learner: Learner, batch: Any, number: Any) -> Learner:
         live, opt_state, outcome = take_step(
@@ -167,7 +174,7 @@ def advance(
         )
         return _unless_stopped(loop, learner, stepped)
 
-    def close(learner: Learner, _: Batches) -> tuple[Learner, dict[str, Any]]:
+    def close(learner: Learner) -> tuple[Learner, dict[str, Any]]:
         if not closes:
             return learner, {}
         params = packing.unpack(*learner.params)
@@ -177,10 +184,10 @@ def advance(
     def finish(learner: Learner, epoch: Any) -> tuple[Learner, dict[str, Any]]:
         if batches.has_last:
             number = epoch * per_epoch + batches.count
-            learner = each(lambda learner, batches: step(learner, batches.last(epoch), number))(
-                learner, batches
+            learner = each(lambda one, member: step(one, batches.last(member, epoch), number))(
+                learner, members
             )
-        return each(close)(learner, batches)
+        return each(close)(learner)
 
     def run_epoch(state: tuple[Learner, Any, Any, Any]) -> tuple[Learner, Any, Any, Any]:
         learner, records, epoch, number = state
@@ -192,9 +199,8 @@ def advance(
             reached = jnp.minimum(start + per_epoch, end)
 
             def full_step(i: Any, learner: Learner) -> Learner:
-                return each(lambda one, batches: step(one, batches.batch(epoch, i), start + i))(
-                    learner, batches
-                )
+                take = lambda one, member: step(one, batches.batch(member, epoch, i), start + i)
+                return each(take)(learner, members)
 
             learner = lax.fori_loop(
                 number - start, jnp.minimum(batches.count, end - start), full_step, learner
@@ -221,8 +227,8 @@ def advance(
             params=params, opt_state=opt_state, finite=packed.finite & jnp.stack(checks).all()
         )
 
-    packed = loop.each_member(pack, 0)(learner)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(each(close), packed, batches)[1])
+    packed = loop.each_member(pack)(learner)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(each(close), packed)[1])
     capacity = min(
         _RECORDED_EPOCHS, 1 + _RECORDED_NUMBERS // (1 + sum(a.size for a in jax.tree.leaves(blank)))
     )
@@ -234,7 +240,7 @@ def advance(
         run_epoch,
         (packed, records, first_epoch, first),
     )
-    learner = loop.each_member(unpack, 0, 0)(packed, learner)
+    learner = loop.each_member(unpack)(packed, learner)
     # One member's divergence is no reason to stop the others.
     status = jnp.stack([reached - first, loop.has_members | learner.finite.all(), all_stopped(loop, learner)])
     return loop.placement.replicate((learner, records, status))

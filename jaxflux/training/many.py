@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree
 from ..descriptions import Description
 from ..layers import Layer
 from ..layers.nesting import as_layer
@@ -138,22 +137,22 @@ def train_many(
             return dataclasses.replace(error.run, diverged=True)
 
     try:
-        runs = _separate(engine.train(), job.loop.placement)
+        runs = _separate(engine.train())
     except KeyboardInterrupt as interruption:
-        interruption.run = Runs(model, _separate(engine.current_run(), job.loop.placement))  # type: ignore[attr-defined]
+        interruption.run = Runs(model, _separate(engine.current_run()))  # type: ignore[attr-defined]
         raise
     return Runs(model, [alone(*member) if run.diverged else run for run, member in zip(runs, members)])
 
 
-def _separate(together: Run, placement: Any) -> list[Run]:
-    trees: Tree = jax.device_get((together.params, together.opt_state, together.best_params))
+_member = jax.jit(lambda tree, i: jax.tree.map(lambda a: a[i], tree))
+
+
+def _separate(together: Run) -> list[Run]:
     history = dict(together.history)
     stopped = history.pop("stopped", None)
     runs = []
     for i, diverged in enumerate(np.ravel(together.diverged)):
-        params, opt_state, best = placement.local(
-            placement.put(jax.tree.map(lambda a, i=i: a[i, ...], trees))
-        )
+        params, opt_state, best = _member((together.params, together.opt_state, together.best_params), i)
         epoch, step = together.epoch, together.step
         if stopped is not None and stopped[:, i].any():
             epoch = int(stopped[:, i].argmax())

@@ -1,4 +1,4 @@
-"""How the loop holds parameters: those that learn apart from the rest, and small ones in one vector."""
+"""How the loop holds parameters: those that learn as flat vectors, which XLA vectorises, apart from the rest."""
 
 import itertools
 from typing import Any
@@ -13,6 +13,8 @@ from .freezing import FROZEN, LEARNS, mark_fixed_statistics
 
 # An update of one array costs a fixed overhead, which joining saves. For larger ones the copy costs more.
 _SMALL_ARRAY = 1024
+# Joining more than this many takes XLA long to compile.
+_MOST_JOINED = 8
 
 
 def initial_state(optimizer: Any, params: Tree) -> Tree:
@@ -39,7 +41,8 @@ class Packing:
         live = [i for i, role in enumerate(roles) if role == LEARNS]
         small = [i for i in live if self._leaves[i].size <= _SMALL_ARRAY]
         small = [i for i in small if self._leaves[i].dtype == self._leaves[small[0]].dtype]
-        self._joined = small if join and self._direct and len(small) > 1 else []
+        self._flat = join and self._direct
+        self._joined = small[:_MOST_JOINED] if self._flat and len(small) > 1 else []
         self._single = [i for i in live if i not in self._joined]
         self._rest = [i for i, role in enumerate(roles) if role != LEARNS]
         if self._direct:
@@ -49,13 +52,15 @@ class Packing:
 
     def pack(self, params: Tree) -> tuple[list[Any], list[Any]]:
         leaves = jax.tree.leaves(params)
-        live = [leaves[i] for i in self._single]
+        live = [leaves[i].ravel() if self._flat else leaves[i] for i in self._single]
         if self._joined:
             live.append(jnp.concatenate([leaves[i].ravel() for i in self._joined]))
         return live, [leaves[i] for i in self._rest]
 
     def unpack(self, live: list[Any], rest: list[Any], *, marked: bool = False) -> Tree:
-        leaves = dict(zip(self._single, live)) | dict(zip(self._rest, rest))
+        leaves = {i: array.reshape(self._leaves[i].shape) for i, array in zip(self._single, live)} | dict(
+            zip(self._rest, rest)
+        )
         if self._joined:
             shapes = [self._leaves[i] for i in self._joined]
             parts = jnp.split(live[-1], list(itertools.accumulate(shape.size for shape in shapes[:-1])))

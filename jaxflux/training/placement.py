@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..arrays import Tree
 from ..descriptions import Description
+from ..kernels import default_platform
 
 _HOST_DATA_LIMIT = 2**30
 
@@ -26,8 +27,7 @@ class Placement(Description):
             placed = (a for a in jax.tree.leaves(trees) if isinstance(a, jax.Array) and a.committed)
             devices = next((sorted(array.devices(), key=lambda d: d.id)[:1] for array in placed), None)
             if devices is None:
-                default = jax.default_device.value
-                return cls(getattr(default, "platform", default) or jax.default_backend())
+                return cls(default_platform())
         if isinstance(devices, int):
             if not 1 <= devices <= jax.device_count():
                 raise ValueError(f"devices={devices}, but JAX finds {jax.device_count()}: {jax.devices()}")

@@ -71,11 +71,11 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     rows = batch_size or rows_at_once(model, params, model.convert(placeholder(x), dtype), placement.platform)
     if rows is None or rows >= (total := count_rows(x)):
         x = placement.put(model.convert(x, dtype))
-        return jax.tree.map(np.array, program(_infer, (model,), (params, x), placement)[0](params, x))
+        return jax.tree.map(np.array, program(_infer, (model,), (params, x), placement)(params, x))
 
     x = jax.tree.map(lambda a: np.asarray(a) if on_host(a) else a, x)
     cut = lambda first: model.convert(jax.tree.map(lambda a: a[first : first + rows], x), dtype)
-    infer = program(_infer, (model,), (params, cut(0)), placement)[0]
+    infer = program(_infer, (model,), (params, cut(0)), placement)
     # The last slice overlaps the one before, so that every slice has the one compiled shape.
     firsts = [*range(0, total - rows, rows), total - rows]
     running = infer(params, cut(0))

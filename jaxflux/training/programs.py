@@ -10,7 +10,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from jax.extend import core
 
 from ..arrays import signature
 from ..descriptions import by_value, is_builtin
-from ..kernels import compiler_options
+from ..kernels import jit_program, tuned_for_cpu
 from .placement import Placement
 
 _CAPACITY = 64
@@ -31,43 +31,57 @@ class Pace:
     steps: int = 1
 
 
-_cache: collections.OrderedDict[Hashable, tuple[Callable[..., Any], Pace]] = collections.OrderedDict()
+class Program(NamedTuple):
+    compiled: Callable[..., Any]
+    captured: list[Any]
+    outputs: Any
+    pace: Pace
+
+    def __call__(self, *args: Any) -> Any:
+        return jax.tree.unflatten(self.outputs, self.compiled(self.captured, jax.tree.leaves(args)))
+
+
+_cache: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
 def program(
     function: Callable[..., Any], settings: tuple[Any, ...], args: tuple[Any, ...], placement: Placement
-) -> tuple[Callable[..., Any], Pace]:
+) -> Program:
     """The compiled form of `function(*settings, *args)`, as a function of arguments shaped like `args`."""
-    bound = functools.partial(function, *settings)
+    key: Hashable = None
     if is_builtin(settings):
-        return _remember((function, by_value(settings), placement, signature(args)), bound, placement)
-    traced, shapes = jax.make_jaxpr(bound, return_shape=True)(*args)
-    captured = placement.put(list(traced.consts))
-    jaxpr = _without_constants(traced)
-    compiled, pace = _remember(
-        (_fingerprint(jaxpr), placement),
-        lambda captured, leaves: jax.core.eval_jaxpr(jaxpr, captured, *leaves),
-        placement,
-    )
-    structure = jax.tree.structure(shapes)
-    return lambda *args: jax.tree.unflatten(structure, compiled(captured, jax.tree.leaves(args))), pace
+        modes = jax.enable_x64.value, jax.default_matmul_precision.value
+        key = function, by_value(settings), placement, signature(args), modes
+    if key is None or (entry := _recall(key)) is None:
+        with tuned_for_cpu(placement.platform == "cpu" and len(placement.ids) < 2):
+            traced, shapes = jax.make_jaxpr(functools.partial(function, *settings), return_shape=True)(*args)
+        captured, structure = placement.put(list(traced.consts)), jax.tree.structure(shapes)
+        key = key or (_fingerprint(traced.jaxpr), placement)
+        known = _recall(key)
+        compiled = (
+            known.compiled
+            if known
+            else jit_program(traced.jaxpr, placement.platform, max(1, len(placement.ids)))
+        )
+        entry = Program(compiled, captured, structure, known.pace if known else Pace())
+        # A user's captured arrays may be large, so the cache doesn't keep them alive.
+        _remember(key, entry if is_builtin(settings) else entry._replace(captured=[]))
+    return entry
 
 
-def _remember(
-    key: Hashable, function: Callable[..., Any], placement: Placement
-) -> tuple[Callable[..., Any], Pace]:
+def _recall(key: Hashable) -> Program | None:
     with _lock:
-        entry = _cache.pop(key, None)
-        entry = entry or (jax.jit(function, compiler_options=compiler_options(placement.platform)), Pace())
-        _cache[key] = entry
-        if len(_cache) > _CAPACITY:
-            _cache.popitem(last=False)
+        if (entry := _cache.get(key)) is not None:
+            _cache.move_to_end(key)
         return entry
 
 
-def _without_constants(traced: Any) -> Any:
-    return traced.jaxpr
+def _remember(key: Hashable, entry: Program) -> None:
+    with _lock:
+        _cache[key] = entry
+        if len(_cache) > _CAPACITY:
+            _cache.popitem(last=False)
 
 
 def _fingerprint(jaxpr: Any) -> Hashable:

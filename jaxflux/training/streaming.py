@@ -32,7 +32,10 @@ def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
         if stack is None:
             count = min(_STACK_BATCHES, 1 + _STACK_BYTES // (1 + byte_size(batch)))
             stack = Stack(
-                jax.tree.map(lambda a, n=count: _aligned((n, *a.shape), a.dtype), batch), None, count, False
+                jax.tree.map(lambda a, n=count: aligned_empty((n, *a.shape), a.dtype), batch),
+                None,
+                count,
+                False,
             )
             shape, filled = signature(batch), 0
         for places, array in zip(jax.tree.leaves(stack.stacked), jax.tree.leaves(batch)):
@@ -42,7 +45,7 @@ def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
         yield stack, filled
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An empty array that starts at a multiple of 64 bytes, which JAX takes on a CPU without a copy."""
     size = int(np.prod(shape)) * dtype.itemsize
     buffer = np.empty(size + 64, np.uint8)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .. import losses
 from ..arrays import Tree, is_float
 from ..descriptions import Description
+from ..kernels import activate
 from ..labels import accuracy
 from ..layers import Layer
 from ..layers.base import full_precision
@@ -133,6 +134,6 @@ class Validator(Description):
     def score(self, output: Any, *truth: Any) -> dict[str, Any]:
         with full_precision():
             figures = {"loss": self.objective.judge(output, *truth)}
-            figures |= measure(self.metrics, self.activation(output), *truth)
+            figures |= measure(self.metrics, activate(output, self.activation), *truth)
         as_float = lambda value: jnp.asarray(value, jnp.result_type(jnp.asarray(value), jnp.float32))
         return {f"val_{name}": as_float(value) for name, value in figures.items()}

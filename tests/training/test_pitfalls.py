@@ -26,6 +26,7 @@ from training_kit import (
 )
 
 import jaxflux as jf
+from jaxflux.training import programs
 
 
 def fit(data=(X, Y), loss=jf.mse, model=LINE, optimizer=None, **options):
@@ -223,20 +224,21 @@ def test_metrics_averaged_over_batches(form, metric):
 
 def test_data_baked_into_the_program(monkeypatch):
     sizes = []
-    jit = jax.jit
+    jit_program = programs.jit_program
 
-    def measuring_jit(function, **options):
-        compiled = jit(function, **options)
-        return lambda *args: sizes.append(len(compiled.lower(*args).as_text())) or compiled(*args)
+    def measuring(jaxpr, *args):
+        sizes.append(len(str(jaxpr)))
+        return jit_program(jaxpr, *args)
 
     def program_size(rows):
         data = np.ones((rows, 1), "float32")
         with pytest.raises(ZeroDivisionError), monkeypatch.context() as patch:
-            patch.setattr(jax, "jit", measuring_jit)
-            fit(jf.DataLoader((data, data), rows // 100), model=jf.Dense(1, 1), callbacks=[lambda run: 1 / 0])
+            patch.setattr(programs, "jit_program", measuring)
+            fit(jf.DataLoader((data, data), 100), model=jf.Dense(1, 1), callbacks=[lambda run: 1 / 0])
+        assert not any(program.captured for program in list(programs._cache.values())[-2:])
         return sizes[-1]
 
-    assert program_size(10_000_000) < 1.2 * program_size(1000)
+    assert program_size(10_000_000) < 1.1 * program_size(1000)
     fit(
         jf.DataLoader((X, Y), 16, shuffle=True),
         model=CLASSIFIER,

@@ -102,8 +102,8 @@ def test_results_do_not_depend_on_when_the_host_looks(monkeypatch):
     assert_same_run(stateful(stateful(STATEFUL.init(0), 2, seed=3), 4), whole)
     assert_same_run(stateful(STATEFUL.init(0), 6, seed=3, callbacks=[lambda run: None]), whole)
     monkeypatch.setattr(engine, "_SECONDS_BETWEEN_LOOKS", 0)
-    for _, pace in programs._cache.values():
-        pace.steps = 1
+    for program in programs._cache.values():
+        program.pace.steps = 1
     assert_same_run(stateful(STATEFUL.init(0), 6, seed=3), whole)
 
 

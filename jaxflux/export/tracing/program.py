@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...arrays import Tree, as_array, is_float, map_arrays
+from ...kernels import tuned_for_cpu
 from ...layers.base import compute_dtype, inlined, placeholder
 from ...layers.nesting import as_layer
 from ...layers.padded import Padded
@@ -62,7 +63,7 @@ class Program:
 
         inputs = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, self._arrays)]
         try:
-            with inlined():
+            with inlined(), tuned_for_cpu(False):
                 # `lojax` has JAX's compound operations written out in plain ones.
                 program = jax.jit(inference).trace(*inputs).lojax.jaxpr
         except (TypeError, ValueError) as error:

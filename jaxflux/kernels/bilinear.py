@@ -1,0 +1,92 @@
+"""Products whose two gradients are written by hand, and which still have derivatives of every order.
+
+A product `y(x, w)` and its gradients `x(y, w)` and `w(x, y)` are each linear in both arguments, and the
+derivatives of any of the three are the three again. One JAX primitive therefore covers them all, in forward
+and reverse mode; `custom_vjp` would rule out `jvp` and `hessian`.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Shape = tuple[int, ...]
+X, W, Y = range(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bilinear:
+    """A subclass writes the three maps, for arrays of these shapes."""
+
+    x_shape: Shape
+    w_shape: Shape
+    y_shape: Shape
+
+    def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def __call__(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        return _product.bind(jnp.asarray(x), jnp.asarray(w), maps=self, result=Y)
+
+    def transposed(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        return _product.bind(jnp.asarray(w), jnp.asarray(y), maps=self, result=X)
+
+
+def _compute(a: jax.Array, b: jax.Array, *, maps: Bilinear, result: int) -> jax.Array:
+    function = (maps.input_gradient, maps.weight_gradient, maps.output)[result]
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    return function(a.astype(wide), b.astype(wide)).astype(a.dtype)
+
+
+def _result_type(a: Any, b: Any, *, maps: Bilinear, result: int) -> Any:
+    return jax.core.ShapedArray((maps.x_shape, maps.w_shape, maps.y_shape)[result], a.dtype)
+
+
+def _transpose(cotangent: Any, a: Any, b: Any, *, maps: Bilinear, result: int) -> list[Any]:
+    first, second = (slot for slot in (X, W, Y) if slot != result)
+    wants_first = ad.is_undefined_primal(a)
+    known = {result: ad.instantiate_zeros(cotangent)} | ({second: b} if wants_first else {first: a})
+    found = _product.bind(
+        *(known[slot] for slot in sorted(known)), maps=maps, result=first if wants_first else second
+    )
+    return [found, None] if wants_first else [None, found]
+
+
+def _batch(arrays: Any, axes: Any, **settings: Any) -> tuple[jax.Array, int]:
+    return jax.vmap(functools.partial(_compute, **settings), tuple(axes))(*arrays), 0
+
+
+_product = Primitive("jaxflux_product")
+_product.def_impl(_compute)
+_product.def_abstract_eval(_result_type)
+mlir.register_lowering(_product, mlir.lower_fun(_compute, multiple_results=False))
+ad.defjvp(
+    _product,
+    lambda tangent, a, b, **settings: _product.bind(tangent, b, **settings),
+    lambda tangent, a, b, **settings: _product.bind(a, tangent, **settings),
+)
+ad.primitive_transposes[_product] = _transpose
+batching.primitive_batchers[_product] = _batch
+
+
+def stored(array: jax.Array) -> jax.Array:
+    """Keeps XLA from folding a transpose into the left side of a product, where its fast library refuses it."""
+    return jax.lax.optimization_barrier(array)
+
+
+def rearranged(array: jax.Array) -> jax.Array:
+    """Makes XLA carry out a transpose at this shape, before a reshape merges axes.
+
+    Left alone it fuses the two into a scalar loop that divides for each element. Arithmetic pins the layout.
+    """
+    return stored(array * stored(jnp.ones((), array.dtype)))

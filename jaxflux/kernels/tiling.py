@@ -1,0 +1,88 @@
+"""The geometry of a convolution that computes a tile of neighbouring outputs from one patch of its input.
+
+Neighbours share most of their inputs. A tile's patch holds those once, for the price of zeros in the weight
+matrix, and so trades memory traffic, which bounds a narrow convolution, for arithmetic.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+import numpy as np
+
+# In multiplications: what it costs to move one number of a patch, of the weight matrix, and out of its tile.
+_PATCH_COST, _WEIGHT_COST, _TILE_COST = 25, 100, 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """Output `o` reads, with tap `k`, the input `(o * stride + k * dilation - low) / spread` if there is one."""
+
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int
+    dilation: int
+    spread: int
+    low: int
+    tile: int = 1
+
+    def adjoint(self) -> "Axis":
+        """The axis that leads from outputs back to inputs, with the kernel flipped."""
+        low = (self.taps - 1) * self.dilation - self.low
+        return Axis(self.outputs, self.inputs, self.taps, self.spread, self.dilation, self.stride, low)
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.outputs // self.tile)
+
+    @property
+    def step(self) -> int:
+        """From one tile's patch to the next, in inputs."""
+        return self.tile * self.stride // self.spread
+
+    @functools.cached_property
+    def _reads(self) -> np.ndarray:
+        return np.arange(self.tile)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.low
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """The inputs of the first tile's patch, in order. Those outside the array are padding."""
+        found = np.unique(self._reads[self._reads % self.spread == 0] // self.spread)
+        return found if len(found) else np.zeros(1, int)
+
+    def selection(self) -> np.ndarray:
+        """`(tile, offsets, taps)`: whether that output weighs that input of the patch with that tap."""
+        return self._reads[:, None, :] == self.offsets[None, :, None] * self.spread
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The channels are those of one group."""
+
+    axes: tuple[Axis, ...]
+    batch: int
+    channels_in: int
+    channels_out: int
+
+    @property
+    def cost(self) -> int:
+        patch = self.channels_in * math.prod(len(axis.offsets) for axis in self.axes)
+        outputs = self.channels_out * math.prod(axis.tile for axis in self.axes)
+        patches = self.batch * math.prod(axis.tiles for axis in self.axes)
+        reordering = patches * outputs * _TILE_COST * (outputs > self.channels_out)
+        return patch * (patches * (outputs + _PATCH_COST) + outputs * _WEIGHT_COST) + reordering
+
+
+@functools.lru_cache(1024)
+def cheapest_tiling(axes: tuple[Axis, ...], batch: int, channels_in: int, channels_out: int) -> Tiling:
+    def options(axis: Axis) -> list[Axis]:
+        # A spread-out input repeats only after so many outputs.
+        period = axis.spread // math.gcd(axis.spread, axis.stride)
+        return [dataclasses.replace(axis, tile=period * size) for size in (1, 2, 3, 4, 6, 8)]
+
+    tilings = (
+        Tiling(choice, batch, channels_in, channels_out) for choice in itertools.product(*map(options, axes))
+    )
+    return min(tilings, key=lambda tiling: tiling.cost)
