@@ -80,7 +80,7 @@ class DataLoader:
     def draw_orders(self, block: int, seed: int, drawn: np.ndarray) -> np.ndarray:
         """Fills `drawn` with the row orders `(epochs, rows)` of the first epochs of a block."""
         # Sorting random keys whose low bits are the row numbers takes a third of the time of a shuffle.
-        kind = np.uint32 if self.rows <= _SHORT_KEY_ROWS else np.uint64
+        kind: Any = np.uint32 if self.rows <= _SHORT_KEY_ROWS else np.uint64
         words = np.random.PCG64([seed, self.seed, block]).random_raw(-(-drawn.size * kind().itemsize // 8))
         keys, low = (
             words.view(kind)[: drawn.size].reshape(drawn.shape),

@@ -45,7 +45,8 @@ class Bilinear:
 def _compute(a: jax.Array, b: jax.Array, *, maps: Bilinear, result: int) -> jax.Array:
     function = (maps.input_gradient, maps.weight_gradient, maps.output)[result]
     wide = jnp.promote_types(a.dtype, jnp.float32)
-    return function(a.astype(wide), b.astype(wide)).astype(a.dtype)
+    with jax.default_matmul_precision("highest"):
+        return function(a.astype(wide), b.astype(wide)).astype(a.dtype)
 
 
 def _result_type(a: Any, b: Any, *, maps: Bilinear, result: int) -> Any:
@@ -80,7 +81,7 @@ batching.primitive_batchers[_product] = _batch
 
 
 def stored(array: jax.Array) -> jax.Array:
-    """Keeps XLA from folding a transpose into the left side of a product, where its fast library refuses it."""
+    """Has XLA write the array out, and not fold it into its user, where a transpose or a gather is slow."""
     return jax.lax.optimization_barrier(array)
 
 

@@ -1,4 +1,4 @@
-"""Settings of XLA for the programs that jaxflux compiles, by the size of their arrays. None is global."""
+"""Settings of XLA for the programs that jaxflux compiles, by the size of their work. None is global."""
 
 import functools
 import math
@@ -6,36 +6,57 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-# Below these sizes of the largest array that a program computes, a call costs more than its arithmetic, and
-# waking a thread more than it saves.
+# Where a program's largest operation is this small, a call costs more than its arithmetic, and waking a
+# thread more than it saves.
 _ONE_KERNEL, _ONE_THREAD = 2**13, 2**15
 
-# These pass arrays on, fill them or change them in place, so their outputs' sizes say nothing of the work.
-_NO_WORK = {
-    "while",
-    "cond",
-    "scan",
-    "jit",
-    "reshape",
-    "broadcast_in_dim",
-    "dynamic_update_slice",
-    "optimization_barrier",
-}
-# What XLA can compile into one kernel: no sorting, scattering, callbacks or linear algebra.
-_SELF_CONTAINED = _NO_WORK | set(
-    ["abs", "add", "add_any", "and", "argmax", "concatenate", "convert_element_type", "copy", "custom_jvp_call", "div", "dot_general", "dynamic_slice", "eq", "erf", "erfc", "exp", "expm1", "gather", "ge", "gt", "integer_pow", "iota", "is_finite", "jaxflux_product", "le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "pad", "pow", "random_bits", "random_fold_in", "random_split", "random_wrap", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum", "rem", "rev", "rsqrt", "select_n", "shift_left", "shift_right_logical", "bitcast_convert_type", "sign", "slice", "split", "sqrt", "square", "squeeze", "stack", "stop_gradient", "sub", "tanh", "one_minus_square", "transpose", "unstack", "xor"]
-)
+# These pass arrays on, fill them or change them in place, so their sizes say nothing of the work.
+_NO_WORK = "broadcast_in_dim cond dynamic_update_slice jit optimization_barrier reshape scan while"
+# What else XLA can compile into one kernel: no sorting, scattering, callbacks or linear algebra.
+_SELF_CONTAINED = """
+    abs add add_any and argmax bitcast_convert_type concatenate convert_element_type copy custom_jvp_call div
+    dot_general dynamic_slice eq erf erfc exp expm1 gather ge gt integer_pow iota is_finite jaxflux_product le
+    log log1p logistic lt max min mul ne neg not one_minus_square or pad pow random_bits random_fold_in
+    random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem rev rsqrt select_n
+    shift_left shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub tanh transpose
+    unstack xor
+"""
 
-_GPU = {
+_CUDA = {
     # The loop's condition stays on the GPU, in a CUDA graph, in place of a visit to the host at each step.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
-    # Trying Triton's products takes seconds of compilation, and cuBLAS is as fast in full precision.
+    # Trying Triton's products takes seconds of compilation, and cuBLAS is about as fast in full precision.
     "xla_gpu_enable_triton_gemm": False,
 }
+
+Run = Callable[[list[Any], list[Any]], list[Any]]
+
+
+def jit_program(jaxpr: Any, platform: str, devices: int) -> Run:
+    """The traced program as a compiled function of its list of constants and its list of arguments."""
+    run = lambda constants, arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+    if devices > 1 or platform != "cpu":
+        is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
+        return jax.jit(run, compiler_options=_CUDA if is_cuda and devices == 1 else None)
+    equations = list(_equations(jaxpr))
+    working = [equation for equation in equations if equation.primitive.name not in _NO_WORK.split()]
+    largest = max(map(_work, working), default=0)
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    skipped = ["cpu-parallel-task-assigner"] if largest <= _ONE_THREAD else []
+    if largest <= _ONE_KERNEL and _fits_one_kernel(jaxpr, equations):
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        options["xla_disable_hlo_passes"] = ",".join([*skipped, "tree_reduction_rewriter"])
+        compiled = jax.jit(functools.partial(_as_one_kernel, run), compiler_options=options)
+        return lambda constants, arguments: compiled(constants, arguments)[:-1]
+    if jax.__version_info__ < (0, 12):
+        # These versions drop barriers before they fuse, and can't put a loop that keeps one into one kernel.
+        skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
+    return jax.jit(run, compiler_options=options | {"xla_disable_hlo_passes": ",".join(skipped)})
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -53,35 +74,22 @@ def _work(equation: Any) -> int:
     return max(map(size, equation.outvars), default=0)
 
 
-def jit_program(jaxpr: Any, platform: str, devices: int) -> Callable[..., Any]:
-    """The traced program as a compiled function of its list of constants and its list of arguments."""
-    run = lambda constants, arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)
-    if devices > 1 or platform != "cpu":
-        return jax.jit(
-            run, compiler_options=_GPU if devices == 1 and platform == "gpu" and _is_cuda() else None
-        )
-    equations = list(_equations(jaxpr))
-    working = (equation for equation in equations if equation.primitive.name not in _NO_WORK)
-    largest = max(map(_work, working), default=0)
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    skipped = ["cpu-parallel-task-assigner"] if largest <= _ONE_THREAD else []
-    if largest <= _ONE_KERNEL and all(equation.primitive.name in _SELF_CONTAINED for equation in equations):
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-        skipped.append("tree_reduction_rewriter")
-        run = functools.partial(_as_one_kernel, run)
-    elif jax.__version_info__ < (0, 12):
-        # These versions drop barriers before they fuse, and can't put a loop that keeps one into one kernel.
-        skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
-    options |= {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {}
-    return jax.jit(run, compiler_options=options)
+def _fits_one_kernel(jaxpr: Any, equations: list[Any]) -> bool:
+    names = {equation.primitive.name for equation in equations}
+    inputs = [variable.aval for variable in (*jaxpr.constvars, *jaxpr.invars)]
+    usual = all(a.size and a.dtype.name in ("bool", "int32", "uint32", "float32", "float64") for a in inputs)
+    return usual and "while" in names and names <= {*_NO_WORK.split(), *_SELF_CONTAINED.split()}
 
 
-def _is_cuda() -> bool:
-    return "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
+def _as_one_kernel(run: Run, constants: list[Any], arguments: list[Any]) -> list[Any]:
+    """The outputs of `run`, and one more to drop."""
 
+    def using_every_input(constants: list[Any], arguments: list[Any]) -> list[Any]:
+        # XLA aborts on such a kernel if it finds an input to be unused.
+        firsts = [jnp.ravel(array)[0].astype(jnp.float32) for array in (*constants, *arguments)]
+        return [*run(constants, arguments), sum(firsts)]
 
-def _as_one_kernel(run: Callable[..., Any], *arguments: Any) -> Any:
     # Traced outside the block, so that only the call is marked, and not each operation inside it.
-    [call] = jax.make_jaxpr(jax.jit(run))(*arguments).eqns
+    [call] = jax.make_jaxpr(jax.jit(using_every_input))(constants, arguments).eqns
     with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-        return call.primitive.bind(*jax.tree.leaves(arguments), **call.params)
+        return call.primitive.bind(*constants, *arguments, **call.params)

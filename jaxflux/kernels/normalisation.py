@@ -24,7 +24,7 @@ def normalise_channels(
     affine: tuple[jax.Array, jax.Array] | None,
     activation: Activation,
 ) -> tuple[jax.Array, Moments]:
-    """`activation((x - mean) / sqrt(variance + eps) * scale + bias)`, and the moments `(..., C)` that it used.
+    """`activation((x - mean) / sqrt(variance + eps) * scale + bias)`, and its moments `(..., C)`.
 
     They are `given` for each channel, or else taken over `axes`. `affine` is `(scale, bias)`.
     """

@@ -42,7 +42,7 @@ class Patches:
             return matrix @ patches if self.batch_is_inner else patches @ matrix
 
         x, count, cut = self._bands(x)
-        y = band(x)[None] if count == 1 else lax.map(lambda number: band(cut(x, number)), jnp.arange(count))
+        y = band(x)[None] if count == 1 else lax.map(lambda number: band(cut(number)), jnp.arange(count))
         return self._untile(y, x.shape)
 
     def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -58,12 +58,12 @@ class Patches:
         if count == 1:
             total = band(x, stored(y[0]))
         else:
-            add = lambda number, total: total + band(cut(x, number), y[number])
-            total = lax.fori_loop(0, count, add, jnp.zeros_like(jax.eval_shape(band, cut(x, 0), y[0])))
+            add = lambda number, total: total + band(cut(number), y[number])
+            total = lax.fori_loop(0, count, add, jnp.zeros_like(jax.eval_shape(band, cut(0), y[0])))
         total = stored(total) if self.batch_is_inner else stored(total).mT
         return jax.linear_transpose(self._matrix, jax.ShapeDtypeStruct(weight_shape, y.dtype))(total)[0]
 
-    def _bands(self, x: jax.Array) -> tuple[jax.Array, int, Callable[[jax.Array, Any], jax.Array]]:
+    def _bands(self, x: jax.Array) -> tuple[jax.Array, int, Callable[[Any], jax.Array]]:
         """`x` padded so that each tile has a whole patch, the number of bands, and how to cut one out."""
         first = self.axes[0]
         numbers = x.size // math.prod(x.shape[2:-1]) * math.prod(len(a.offsets) * a.tiles for a in self.axes)
@@ -74,17 +74,12 @@ class Patches:
             (-int(a.offsets[0]), int((n - 1) * a.step + a.offsets[-1] + 1 - a.inputs), 0)
             for a, n in zip(self.axes, tiles)
         ]
-        padded = stored(x)
+        x = stored(x)
         if any(map(any, margins)):
-            padded = stored(
-                lax.pad(padded, jnp.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *margins, (0, 0, 0)])
-            )
-        height = padded.shape[2] - (count - 1) * rows * first.step
-        return (
-            padded,
-            count,
-            lambda x, number: stored(lax.dynamic_slice_in_dim(x, number * rows * first.step, height, 2)),
-        )
+            x = stored(lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *margins, (0, 0, 0)]))
+        step = rows * first.step
+        height = x.shape[2] - (count - 1) * step
+        return x, count, lambda number: stored(lax.dynamic_slice_in_dim(x, number * step, height, 2))
 
     def _gather(self, x: jax.Array) -> jax.Array:
         """`(groups, offsets * channels, tiles * batch)` or `(groups, batch * tiles, offsets * channels)`."""
@@ -100,23 +95,21 @@ class Patches:
             parts, shape = (group, offset, plane, tile), (len(offset) * outer, -1)
         else:
             parts, shape = (group, plane, tile, offset), (-1, len(offset) * inner)
-        rows = jnp.asarray(functools.reduce(np.add.outer, parts[:-1]).reshape(-1, 1), "int32") + jnp.asarray(
-            parts[-1][None], "int32"
-        )
-        patches = (
-            x.reshape(-1, inner).at[rows.ravel()].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        )
+        # Added up in the program, where the table of rows needn't be a constant of its full size.
+        starts = jnp.asarray(functools.reduce(np.add.outer, parts[:-1]).reshape(-1, 1), "int32")
+        rows = (starts + jnp.asarray(parts[-1][None], "int32")).ravel()
+        patches = x.reshape(-1, inner).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return stored(stored(patches).reshape(*_batched(groups), *shape))
 
     def _matrix(self, weight: jax.Array) -> jax.Array:
         """`(groups, tile * out, offsets * in)` if the batch is inner, and else its transpose."""
-        groups, taps, inputs, outputs = weight.shape
-        selection = functools.reduce(np.kron, (axis.selection() for axis in self.axes))
-        tile, offsets, _ = selection.shape
-        if not np.array_equal(selection[0], np.eye(taps)) or tile > 1:
+        groups, _, inputs, outputs = weight.shape
+        if self.tiling.selects:
+            selection = functools.reduce(np.kron, (axis.selection() for axis in self.axes))
             weight = jnp.tensordot(selection.astype(weight.dtype), weight, (2, 1))
         else:
             weight = weight.swapaxes(0, 1)[None]
+        tile, offsets = weight.shape[:2]
         if self.batch_is_inner:
             return weight.transpose(2, 0, 4, 1, 3).reshape(
                 *_batched(groups), tile * outputs, offsets * inputs
@@ -124,7 +117,7 @@ class Patches:
         return weight.transpose(2, 1, 3, 0, 4).reshape(*_batched(groups), offsets * inputs, tile * outputs)
 
     def _order(self) -> list[int]:
-        """The product's axes, as positions in `(groups, outer, bands, tiles, tile, tiles, tile, ..., inner)`."""
+        """The product's axes, as places in `(groups, outer, bands, tiles, tile, tiles, tile, ..., inner)`."""
         end = 3 + 2 * len(self.axes)
         tiles, tile = range(3, end, 2), range(4, end, 2)
         return [2, 0, *tile, 1, *tiles, end] if self.batch_is_inner else [2, 0, 1, *tiles, *tile, end]

@@ -1,4 +1,4 @@
-"""Pooling. On a CPU a window is a few shifted slices, since `reduce_window` and its gradient are scalar loops."""
+"""Pooling. On a CPU a window is a few shifted slices: `reduce_window` and its gradient are scalar loops."""
 
 import functools
 import math

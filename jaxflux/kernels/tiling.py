@@ -1,7 +1,8 @@
 """The geometry of a convolution that computes a tile of neighbouring outputs from one patch of its input.
 
 Neighbours share most of their inputs. A tile's patch holds those once, for the price of zeros in the weight
-matrix, and so trades memory traffic, which bounds a narrow convolution, for arithmetic.
+matrix, and so trades memory traffic, which bounds a narrow convolution, for arithmetic. Zero times NaN
+is NaN, so an input that isn't finite spoils its whole tiles.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ _PATCH_COST, _WEIGHT_COST, _TILE_COST = 25, 100, 40
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """Output `o` reads, with tap `k`, the input `(o * stride + k * dilation - low) / spread` if there is one."""
+    """With tap `k`, output `o` reads the input `(o * stride + k * dilation - low) / spread`, if it exists."""
 
     inputs: int
     outputs: int
@@ -67,12 +68,23 @@ class Tiling:
     channels_out: int
 
     @property
+    def selects(self) -> bool:
+        """Whether the weight matrix is more than the kernel reshaped."""
+        return any(axis.tile > 1 or axis.spread > 1 for axis in self.axes)
+
+    @property
     def cost(self) -> int:
         patch = self.channels_in * math.prod(len(axis.offsets) for axis in self.axes)
         outputs = self.channels_out * math.prod(axis.tile for axis in self.axes)
         patches = self.batch * math.prod(axis.tiles for axis in self.axes)
         reordering = patches * outputs * _TILE_COST * (outputs > self.channels_out)
-        return patch * (patches * (outputs + _PATCH_COST) + outputs * _WEIGHT_COST) + reordering
+        taps = math.prod(axis.taps for axis in self.axes) * self.selects
+        weights = (
+            patch
+            * outputs
+            * (_WEIGHT_COST + taps + taps * _PATCH_COST // (self.channels_in * self.channels_out))
+        )
+        return patch * patches * (outputs + _PATCH_COST) + weights + reordering
 
 
 @functools.lru_cache(1024)

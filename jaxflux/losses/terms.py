@@ -117,7 +117,7 @@ def class_terms(
     weights: Any,
     axis: Axis,
 ) -> tuple[jax.Array, Any]:
-    """`term(prediction, distribution, axis)` summed over the class axis, and the weights aligned with that."""
+    """`term(prediction, distribution, axis)` summed over the classes, and the weights aligned with that."""
     prediction, target = as_floats(prediction), as_array(target)
     axes = normalize_axis_tuple(axis, prediction.ndim)
     shape = tuple(size for position, size in enumerate(prediction.shape) if position not in axes)

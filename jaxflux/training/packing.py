@@ -1,4 +1,4 @@
-"""How the loop holds parameters: those that learn as flat vectors, which XLA vectorises, apart from the rest."""
+"""How the loop holds parameters: those that learn as flat vectors, which XLA vectorises, and the rest."""
 
 import itertools
 from typing import Any

@@ -140,14 +140,14 @@ def check_optimizer(optimizer: Any) -> None:
 def train_step(
     objective: Objective, optimizer: Any, frozen: Any = ()
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """`(init, step)` for a loop of your own. Both are pure, and `step` is under `jax.jit`.
+    """`(init, step)` for a loop of your own. Both are pure: put `step` under `jax.jit`.
 
     `init(params)` gives the optimiser's state, and `step(params, opt_state, batch, key)` gives
     `(params, opt_state, loss)`. `objective` and `frozen` are as for `minimize`.
 
     >>> init, step = jf.train_step(lambda p, batch, key: (p["a"] * p["b"] - 1) ** 2, jf.Descent(0.5), ["b"])
     >>> params = {"a": jnp.zeros(()), "b": jnp.ones(())}
-    >>> params, _, loss = step(params, init(params), None, jax.random.key(0))
+    >>> params, _, loss = jax.jit(step)(params, init(params), None, jax.random.key(0))
     >>> float(params["a"]), float(params["b"]), float(loss)
     (1.0, 1.0, 1.0)
     """
@@ -169,4 +169,4 @@ def train_step(
             outcome.figures["loss"],
         )
 
-    return init, jax.jit(step)
+    return init, step

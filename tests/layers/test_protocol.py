@@ -136,9 +136,11 @@ def test_an_error_in_a_function_says_where():
 def test_matrix_products_are_float32_unless_the_user_says_otherwise():
     model = jf.Dense(64, 64)
     trace = lambda: str(jax.make_jaxpr(lambda p: model(p, np.ones((64, 64))))(model.init(0)))
-    assert "HIGHEST" in trace()
-    with jax.default_matmul_precision("bfloat16"):
-        assert "HIGHEST" not in trace()
+    # The form that a GPU or TPU runs.
+    with jf.kernels.tuned_for_cpu(False):
+        assert "HIGHEST" in trace()
+        with jax.default_matmul_precision("bfloat16"):
+            assert "HIGHEST" not in trace()
 
 
 def test_import_is_light_and_changes_nothing():

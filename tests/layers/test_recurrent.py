@@ -102,7 +102,8 @@ def test_options_reach_the_parameters():
 
 def test_time_is_one_scan_with_one_product_a_step():
     layer = jf.LSTM(3, 2)
-    program = str(jax.make_jaxpr(layer)(layer.init(0), np.zeros((5, 1000, 3), np.float32)))
+    with jf.kernels.tuned_for_cpu(False):
+        program = str(jax.make_jaxpr(layer)(layer.init(0), np.zeros((5, 1000, 3), np.float32)))
     assert program.count("scan[") == 1
     assert sorted(re.findall(r"f32\[([\d,]+)\] = dot_general", program)) == ["1000,5,8", "5,8"]
 
