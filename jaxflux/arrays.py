@@ -65,6 +65,15 @@ def as_key(seed_or_key: Any) -> jax.Array:
     raise TypeError(f"expected an integer seed or a JAX key, but got {type(seed_or_key).__name__}")
 
 
+def as_seed(seed: Any) -> int:
+    """A seed as an integer of 32 bits. A JAX key stands for one."""
+    if not isinstance(seed, int | np.integer):
+        return int(np.bitwise_xor.reduce(np.asarray(jax.random.key_data(as_key(seed)))))
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"a seed must be from 0 to 2**32 - 1, but is {seed}")
+    return int(seed)
+
+
 def on_host(array: Any) -> bool:
     """Whether NumPy can read `array` without a transfer."""
     return not isinstance(array, jax.Array) or all(device.platform == "cpu" for device in array.devices())

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree, count_rows, map_arrays, on_host
+from ..arrays import Tree, as_seed, count_rows, map_arrays, on_host
 
 # Shuffled orders are drawn for as many epochs at once as fill this many indices.
 _BLOCK_INDICES = 2**18
@@ -41,6 +41,11 @@ class DataLoader:
     ) -> None:
         if not isinstance(batch_size, numbers.Integral) or batch_size < 1:
             raise ValueError(f"batch_size must be a positive integer, but is {batch_size!r}")
+        if (
+            isinstance(data, list)
+            and len({np.shape(part) for part in data[:3] if hasattr(part, "shape")}) > 1
+        ):
+            raise TypeError("a list is one array to a DataLoader: pass several as a tuple, (x, y)")
         self.data = map_arrays(lambda a: a if isinstance(a, jax.Array) else np.asanyarray(a), data)
         self.rows = count_rows(self.data)
         if not partial and batch_size > self.rows:
@@ -48,7 +53,7 @@ class DataLoader:
                 f"partial=False leaves no batch: batch_size is {batch_size}, of {self.rows} rows"
             )
         self.batch_size = min(int(batch_size), self.rows)
-        self.shuffle, self.partial, self.seed = shuffle, partial, seed
+        self.shuffle, self.partial, self.seed = shuffle, partial, as_seed(seed)
         self._passes = 0
         self._block: tuple[tuple[int, int], np.ndarray] | None = None
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree, as_key
+from ..arrays import Tree, as_seed
 from ..layers.nesting import as_layer
 from .checkpoints import Checkpoint
 from .control import Control, Plateau, check_count
@@ -111,7 +111,6 @@ def minimize(
     frozen: Any = (),
     seed: int | None = None,
     progress: bool | None = None,
-    patience: int | None = None,
     plateau: Plateau | None = None,
     checkpoint: Path | None = None,
     checkpoint_seconds: float = 60.0,
@@ -119,8 +118,8 @@ def minimize(
 ) -> Run:
     """Minimises `objective(params, batch, key)`, which gives a number or a `Step`, over any tree of arrays.
 
-    Without `data`, each epoch is one step with `batch=None`. The options are those of `train`; `patience`
-    and `plateau` follow a metric named `val_loss` if the objective reports one, and else the loss.
+    Without `data`, each epoch is one step with `batch=None`. The options are those of `train`; `plateau`
+    follows a metric named `val_loss` if the objective reports one, and else the loss.
 
     >>> run = jf.minimize(lambda p, batch, key: (p["x"] - 2) ** 2, {"x": 0.0}, jf.Descent(0.25), epochs=50)
     >>> round(run.params["x"].item(), 4)
@@ -130,18 +129,9 @@ def minimize(
     placement = Placement.choose(devices, params, data if is_placeable(data) else None)
     feed = open_feed(data, AnyBatch(), placement, epochs, seed)
     roles = assign_roles(params, frozen)
-    loop = Loop(objective, optimizer, roles, placement, Control(patience, plateau), has_metrics=True)
+    loop = Loop(objective, optimizer, roles, placement, Control(None, plateau), has_metrics=True)
     job = Job(loop, feed, epochs, seed, watched=feed.arrays)
     return _run(job, params, earlier, callbacks, progress, (checkpoint, checkpoint_seconds, None))
-
-
-def as_seed(seed: Any) -> int:
-    """A seed as an integer of 32 bits. A JAX key stands for one."""
-    if not isinstance(seed, int | np.integer):
-        return int(np.bitwise_xor.reduce(np.asarray(jax.random.key_data(as_key(seed)))))
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"a seed must be from 0 to 2**32 - 1, but is {seed}")
-    return int(seed)
 
 
 def _starting_point(

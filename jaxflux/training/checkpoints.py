@@ -22,7 +22,12 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str], seconds: float, model: Any, *, continues: bool) -> None:
         self._path, self._seconds, self._model = Path(path), seconds, model
         self._last_save = -math.inf
-        if not continues and self._path.is_file() and self._path.stat().st_size:
+        if not (self._path.is_file() and self._path.stat().st_size):
+            return
+        if continues:
+            # Refuses a file that holds another model.
+            saving.load(path, model)
+        else:
             raise FileExistsError(
                 f"the checkpoint {path} holds an earlier run. To continue it, pass jf.load(path)[1] in place "
                 "of the parameters; to start afresh, delete it or choose another path"

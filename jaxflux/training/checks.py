@@ -40,9 +40,15 @@ def _plain_arrays(tree: Tree) -> list[Any]:
 def check_classes(classes: Any, count: int, name: str, weights: Any = None) -> None:
     """Refuses a class outside `range(count)`, except in entries that `weights` masks out."""
     classes = np.asarray(classes)
-    if classes.min() < 0 or classes.max() >= count:
-        rule = f"{name} must be classes from 0 to {count - 1}, as the model has {count} outputs"
-        refuse(classes, (classes < 0) | (classes >= count), slice(0, None), weights, rule)
+    bad = (classes < 0) | (classes >= count) | (classes % 1 != 0 if is_float(classes) else False)
+    rule = f"{name} must be classes from 0 to {count - 1}, as the model has {count} outputs"
+    refuse(classes, bad, slice(0, None), weights, rule)
+
+
+def check_chances(y: Any, name: str, weights: Any = None) -> None:
+    """Refuses a binary target outside 0 to 1, such as the labels 1 and 2, or -1 and 1."""
+    y = np.asarray(y)
+    refuse(y, (y < -1e-6) | (y > 1 + 1e-6), slice(0, None), weights, f"{name} must lie between 0 and 1")
 
 
 def check_weights(weights: Any, name: str) -> None:

@@ -65,7 +65,10 @@ class Engine:
             "batching": describe((job.feed.example, np.empty((job.feed.per_epoch or 0, 0))), values=False),
         }
         if self.loop.control.patience or self.loop.control.plateau:
-            self.marks["watched"] = describe(job.watched, values=True)
+            self.marks["watched"] = describe(
+                job.watched, getattr(self.loop.objective, "loss", self.loop.objective), values=True
+            )
+            self.marks["optimizer"] = describe(None, self.loop.optimizer, values=False)
 
         example = job.feed.example if self.loop.has_metrics else None
         learner = self._call(

@@ -1,21 +1,22 @@
 """Turning the arguments of `train` and `train_many` into a job for the engine."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, count_rows, is_float
+from ..arrays import Tree, count_rows
 from ..data.loader import DataLoader
 from ..descriptions import is_builtin
 from ..layers import Layer
 from ..trees import cast
+from .class_weights import class_weights_for
 from .control import Control, check_count
 from .engine import Job
-from .feeds import Feed, fits, is_one_batch, open_feed, read
+from .feeds import fits, is_one_batch, open_feed, read
 from .freezing import assign_roles
 from .logits import train_on_logits
 from .loop import Loop
@@ -67,7 +68,9 @@ def supervised_job(
         slice_rows, recompute_rows = (microbatch, None) if is_mean_over_samples(loss) else (None, microbatch)
     elif placement.platform == "cpu" and len(placement.ids) < 2 and is_mean_over_samples(loss):
         slice_rows = cache_sized_rows(body, params, feed.example[0])
-    weights = _class_weights(class_weights, feed, reader)
+    weights = None
+    if class_weights is not None:
+        weights = class_weights_for(class_weights, reader.loss, reader.output, feed.example[1], feed.arrays)
     objective = Supervised(body, stable_loss, weights, _mixed_dtype(compute_dtype), recompute_rows)
 
     validator, in_loop, on_host, watched = None, None, None, feed.arrays
@@ -157,28 +160,3 @@ def _mixed_dtype(dtype: Any) -> str | None:
             "in float16 small gradients vanish"
         )
     return None if dtype is None else jnp.dtype(dtype).name
-
-
-def _class_weights(given: Any, feed: Feed, reader: Pairs) -> tuple[float, ...] | None:
-    if given is None:
-        return None
-    count = max(2, reader.output.shape[-1])
-    if isinstance(given, str):
-        if given != "balanced" or feed.arrays is None:
-            raise ValueError('class_weights is one number a class or, for arrays and DataLoaders, "balanced"')
-        y = np.asarray(feed.arrays[1])
-        classes = (
-            y.argmax(-1) if y.ndim > 1 and y.shape[-1] == count and is_float(y) else np.rint(y).astype(int)
-        )
-        sizes = np.bincount(classes[(classes >= 0) & (classes < count)], minlength=count)
-        given = sizes.sum() / (count * np.maximum(sizes, 1))
-    elif isinstance(given, Mapping):
-        if unknown := [label for label in given if label not in range(count)]:
-            raise ValueError(
-                f"class_weights names the class {unknown[0]!r}, but they go from 0 to {count - 1}"
-            )
-        given = [given.get(label, 1.0) for label in range(count)]
-    weights = np.asarray(given, float)
-    if weights.shape != (count,) or not np.all(np.isfinite(weights) & (weights >= 0)):
-        raise ValueError(f"class_weights must be {count} numbers, none negative, but is {weights.tolist()}")
-    return tuple(weights.tolist())

@@ -76,7 +76,9 @@ def begin(loop: Loop, params: Tree, seed: Any, rate: Any, batch: Any) -> Learner
     """A learner before its first step. `batch` shows which figures an objective reports."""
 
     def one(params: Tree, seed: Any, rate: Any) -> Learner:
-        means = {"loss": jnp.zeros((), jnp.result_type(jnp.float32, *jax.tree.leaves(params)))}
+        means = {
+            "loss": jnp.zeros((), jnp.finfo(jnp.result_type(jnp.float32, *jax.tree.leaves(params))).dtype)
+        }
         if loop.has_metrics:
             step = jax.eval_shape(lambda: evaluate_objective(loop.objective, params, batch, _key(seed, 0)))
             means = jax.tree.map(jnp.zeros_like, step.metrics)

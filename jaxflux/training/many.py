@@ -1,6 +1,7 @@
 """Many runs of one model in one compiled loop."""
 
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..arrays import as_seed
 from ..descriptions import Description
 from ..layers import Layer
 from ..layers.nesting import as_layer
-from .api import as_seed, train
+from .api import train
 from .control import check_count
 from .engine import Engine
 from .feeds import as_batch
@@ -99,7 +101,13 @@ def train_many(
     """
     model = as_layer(model)
     check_count("epochs", epochs, 0)
-    seeds = [as_seed(seed) for seed in (range(seeds) if isinstance(seeds, int) else seeds)]
+    if unknown := options.keys() - inspect.signature(supervised_job).parameters.keys() | options.keys() & {
+        "seed"
+    }:
+        raise TypeError(
+            f"train_many takes no {sorted(unknown)[0]}=: it has seeds=, and no callbacks or checkpoints"
+        )
+    seeds = [as_seed(seed) for seed in (range(seeds) if isinstance(seeds, int | np.integer) else seeds)]
     members = list(itertools.product(seeds, [None] if learning_rates is None else map(float, learning_rates)))
     if not members:
         raise ValueError("train_many needs at least one seed and one learning rate")

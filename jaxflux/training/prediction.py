@@ -35,16 +35,29 @@ def rows_at_once(model: Layer, params: Tree, x: Any, platform: str) -> int | Non
     lengths = {len(array) if array.ndim else 0 for array in arrays}
     if len(lengths) > 1 or min(lengths) <= _FEW_ROWS:
         return None
+    dtype = compute_dtype(params)
+    pick = lambda rows: model.convert(jax.tree.map(lambda array: array[rows], x), dtype)
     try:
-        numbers = numbers_per_row(model, params, x)
+        numbers = numbers_per_row(model, params, pick(slice(1)))
     except (TypeError, ValueError):
         # The first axis may be one vector's features. Run whole, a real fault shows with the real shape.
         return None
     if numbers is None:
         return None
     rows = max(_FEW_ROWS, (_CPU_NUMBERS if platform == "cpu" else _ACCELERATOR_NUMBERS) // numbers)
-    rows = 1 << rows.bit_length() - 1
-    return rows if rows < min(lengths) else None
+    rows, total = 1 << rows.bit_length() - 1, min(lengths)
+    may_mix = model.mixes_samples or any(array.ndim == 1 for array in arrays)
+    return None if rows >= total or (may_mix and _rows_interact(model, params, pick, total)) else rows
+
+
+def _rows_interact(model: Layer, params: Tree, pick: Callable[[Any], Any], total: int) -> bool:
+    """Whether some rows from all over the data come out differently among other neighbours."""
+    rows = np.linspace(0, total - 1, 7).astype(int)
+    among, alone = (jax.tree.leaves(model(params, pick(chosen))) for chosen in (rows, rows[2:5]))
+    pairs = [
+        (np.asarray(a, float)[2:5], np.asarray(b, float), a.dtype.itemsize) for a, b in zip(among, alone)
+    ]
+    return any(np.abs(a - b).max() > (1e-4 if size >= 4 else 0.05) * np.abs(a).max() for a, b, size in pairs)
 
 
 def _infer(model: Layer, params: Tree, x: Any) -> Any:
@@ -54,7 +67,8 @@ def _infer(model: Layer, params: Tree, x: Any) -> Any:
 def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) -> Any:
     """`model(params, x)` as NumPy arrays, compiled, and computed a slice of rows at a time.
 
-    `x` may be memory-mapped, and `params` a `Run`. By default a slice is sized from the model.
+    `x` may be memory-mapped, and `params` a `Run`. By default a slice is sized from the model, and a
+    model whose rows depend on each other runs whole.
 
     >>> model = jf.Dense(3, 2)
     >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape
@@ -68,7 +82,7 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
         return jax.tree.map(np.array, model(params, x))
     dtype, placement = compute_dtype(params), Placement.choose(None, params, x)
     params = placement.put(params)
-    rows = batch_size or rows_at_once(model, params, model.convert(placeholder(x), dtype), placement.platform)
+    rows = batch_size or rows_at_once(model, params, x, placement.platform)
     if rows is None or rows >= (total := count_rows(x)):
         x = placement.put(model.convert(x, dtype))
         return jax.tree.map(np.array, program(_infer, (model,), (params, x), placement)(params, x))

@@ -12,7 +12,8 @@ from ..descriptions import is_builtin
 from ..layers import Layer
 from ..layers.base import compute_dtype, output_example, placeholder, to_dtype
 from ..layers.padded import Padded, aligned, cleared, find_padded, without_lengths
-from .checks import check_classes, check_finite, check_weights
+from .checks import check_chances, check_classes, check_finite, check_weights
+from .class_weights import BINARY_LOSSES
 from .logits import unwrap
 
 
@@ -43,12 +44,16 @@ class Pairs:
             found = f"a tuple of {len(batch)}" if isinstance(batch, tuple) else type(batch).__name__
             raise TypeError(f"a batch must be a tuple (x, y) or (x, y, weights), but got {found}")
         x = self.model.convert(batch[0], self.dtype)
+        batch = batch[:2] if batch[-1] is None else batch
         y, *weights = map_arrays(as_array, batch[1:])
         count_rows((x, y, weights))
         self.inputs = x if self.inputs is None else self.inputs
         # A loss of the user's may index with its integers; ours need them only as classes.
         y = jax.tree.map(
-            lambda a: to_dtype(a, self.target_dtype, a.dtype != bool and (self._keeps_integers(a))), y
+            lambda a: to_dtype(
+                a, self.target_dtype, a.dtype != bool and not is_float(a) and self._keeps_integers(a)
+            ),
+            y,
         )
         if (mask := self._real_targets(x, y)) is not None:
             given = weights[0] if weights else mask
@@ -61,9 +66,13 @@ class Pairs:
             check_weights(weights, f"the weights of {name}")
         check_finite(cleared(x).x if isinstance(x, Padded) else x, f"the inputs of {name}")
         check_finite(y, f"the targets of {name}", weights)
-        if getattr(y, "dtype", bool) != np.dtype(bool) and self.holds_classes(y):
+        if not hasattr(y, "dtype"):
+            return
+        if self.holds_classes(y):
             count = self.output.shape[self.loss_keywords.get("axis", -1)]
             check_classes(y, count, f"the targets of {name}", weights)
+        elif self.loss in BINARY_LOSSES:
+            check_chances(y, f"the targets of {name}", weights)
 
     @property
     def output(self) -> Any:
@@ -81,8 +90,12 @@ class Pairs:
             )
         if getattr(y, "shape", ())[:2] != padded.x.shape[:2]:
             return None
-        takes_weights = self.loss is None or "weights" in inspect.signature(self.loss).parameters
-        return np.asarray(padded.mask) if takes_weights else None
+        if callable(self.loss) and "weights" not in inspect.signature(self.loss).parameters:
+            raise TypeError(
+                "the loss would count the padding of the Padded sequences. Give it a parameter `weights`, "
+                "which gets their mask: lambda a, b, weights: jf.mse(a, b, weights=weights)"
+            )
+        return np.asarray(padded.mask)
 
     def _output_with_lengths(self) -> Any:
         if self._output is None:
@@ -90,7 +103,7 @@ class Pairs:
         return self._output
 
     def holds_classes(self, y: Any) -> bool:
-        return not is_float(y) and self.loss in losses.CLASS_LOSSES and y.ndim == np.ndim(self.output) - 1
+        return self.loss in losses.CLASS_LOSSES and y.ndim == np.ndim(self.output) - 1
 
     def _keeps_integers(self, y: Any) -> bool:
         own = self.loss is not None and is_builtin(self.loss) and self.loss is not losses.ctc_loss

@@ -2,24 +2,27 @@
 
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..arrays import Tree, same_structure
+from ..descriptions import Description, as_code
 from .loop import Learner
 from .run import Run
 
 _MEAN = "mean_"
-# What early stopping and the plateau remember of earlier losses.
-_MEMORY = ("best_loss", "waited", "best_value", "plateau_count")
 _SAMPLED_ROWS = 64
 
 
-def describe(data: Tree, *, values: bool) -> np.ndarray:
-    """A checksum of the data's shapes and perhaps its first rows, to tell whether a run continues on it."""
-    checksum = 0
+def describe(data: Tree, code: Any = None, *, values: bool) -> np.ndarray:
+    """A checksum of the data's shapes and perhaps its first rows, and of a loss or an optimiser."""
+    body = getattr(code, "__code__", None)
+    numbers = [value for value in getattr(body, "co_consts", ()) if isinstance(value, int | float)]
+    name = as_code(code, None) if isinstance(code, Description | partial) or body else type(code).__name__
+    checksum = zlib.crc32(f"{name}{numbers}".encode() + getattr(body, "co_code", b""))
     for array in jax.tree.leaves(data):
         checksum = zlib.crc32(str(array.shape).encode(), checksum)
         if values and array.ndim:
@@ -44,12 +47,9 @@ def resume(
     same = lambda mark: mark in cursor and np.array_equal(cursor[mark], marks.get(mark, -1))
     learner = fresh._replace(opt_state=_carry_over(run.opt_state, fresh.opt_state))
 
-    # Losses on other data are no yardstick, and a run that has stopped early gets new patience.
-    kept = {
-        name: cursor[name]
-        for name in fresh.control
-        if name in cursor and (same("watched") or name not in _MEMORY)
-    }
+    # Other data or another loss is another yardstick. A new optimiser starts at its own full rate.
+    lasts = lambda name: same("watched") and (name in ("best_loss", "waited") or same("optimizer"))
+    kept = {name: cursor[name] for name in fresh.control if name in cursor and lasts(name)}
     if patience is not None and kept.get("waited", 0) >= patience:
         del kept["waited"]
     control = fresh.control | {name: value.astype(fresh.control[name].dtype) for name, value in kept.items()}
@@ -67,7 +67,10 @@ def resume(
 
 def _carry_over(old: Tree, fresh: Tree) -> Tree:
     """Keeps each part of an optimiser's state that the new optimiser has too, such as Adam's moments."""
-    if same_structure(old, fresh):
+    # `optax.inject_hyperparams` keeps the rate in its state, and the new optimiser's is the one wanted.
+    if same_structure(old, fresh) and not any(
+        hasattr(state, "hyperparams") for state in _named_states(fresh)
+    ):
         return jax.tree.map(_if_alike, old, fresh)
     unused = list(_named_states(old))
 
@@ -75,7 +78,8 @@ def _carry_over(old: Tree, fresh: Tree) -> Tree:
         for number, candidate in enumerate(unused):
             if type(candidate).__name__ == type(state).__name__ and _shapes(candidate) == _shapes(state):
                 leaves = map(_if_alike, jax.tree.leaves(unused.pop(number)), jax.tree.leaves(state))
-                return jax.tree.unflatten(jax.tree.structure(state), list(leaves))
+                kept = jax.tree.unflatten(jax.tree.structure(state), list(leaves))
+                return kept._replace(hyperparams=state.hyperparams) if hasattr(state, "hyperparams") else kept
         if not _is_named(state):
             return state
         return type(state)(*jax.tree.map(take, tuple(state), is_leaf=_is_named))

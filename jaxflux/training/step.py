@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ..arrays import Tree
@@ -50,6 +51,11 @@ def evaluate_objective(objective: Objective, params: Tree, batch: Any, key: jax.
     if isinstance(step.loss, tuple) or step.loss is None or jnp.shape(step.loss) != ():
         found = type(step.loss).__name__ if not hasattr(step.loss, "shape") else f"shape {step.loss.shape}"
         raise TypeError(f"the loss must be one number, or a jf.Step that holds one, but got {found}")
+    if not all(
+        isinstance(value, jax.Array | np.ndarray | np.number | int | float)
+        for value in (step.metrics or {}).values()
+    ):
+        raise TypeError("Step(metrics=...) must be a flat dict of numbers or arrays")
     rows = next((len(leaf) for leaf in jax.tree.leaves(batch) if jnp.ndim(leaf)), 1)
     figures = jax.tree.map(_as_figure, {**(step.metrics or {}), "loss": step.loss})
     return step._replace(metrics=figures, weight=jnp.float32(rows if step.weight is None else step.weight))
@@ -107,6 +113,8 @@ def take_step(
 
     with full_precision():
         grads, outcome = gradient(live)
+        # For a complex number JAX gives the conjugate of the way uphill.
+        grads = [jnp.conj(grad) for grad in grads]
         updates, new_state = packing.updates(
             optimizer,
             grads,

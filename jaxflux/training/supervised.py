@@ -7,15 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import losses
-from ..arrays import Tree, is_float
+from ..arrays import Tree
 from ..descriptions import Description
 from ..kernels import activate
 from ..labels import accuracy
 from ..layers import Layer
 from ..layers.base import full_precision
+from ..layers.padded import aligned
 from ..trees import cast
+from .class_weights import ClassWeights
 from .logits import unwrap
 from .slicing import scan_slices
 from .step import Step
@@ -28,7 +31,7 @@ class Supervised(Description):
 
     model: Layer
     loss: Callable[..., Any]
-    class_weights: tuple[float, ...] | None = None
+    class_weights: ClassWeights | None = None
     compute_dtype: str | None = None
     recompute_rows: int | None = None
 
@@ -65,20 +68,8 @@ class Supervised(Description):
         """Each sample's weight times that of its class."""
         if self.class_weights is None:
             return weights
-        table = jnp.array(self.class_weights, jnp.float32)
-        if not is_float(y) and y.shape[-1:] != (1,) and unwrap(self.loss)[0] in losses.CLASS_LOSSES:
-            by_class = table[jnp.clip(y, 0, len(table) - 1)]
-        elif y.ndim > 1 and y.shape[-1] == len(table):
-            by_class = jnp.tensordot(y.astype(jnp.float32), table, 1)
-        else:
-            positive = y[..., 0] if y.ndim > 1 and y.shape[-1] == 1 else y
-            by_class = jnp.interp(
-                positive.astype(jnp.float32), jnp.arange(len(table), dtype="float32"), table
-            )
-        if weights is None:
-            return by_class
-        by_class, weights = sorted((by_class, weights), key=jnp.ndim)
-        return jnp.expand_dims(by_class, range(by_class.ndim, weights.ndim)) * weights
+        by_class = self.class_weights(y)
+        return by_class if weights is None else aligned(by_class, weights) * aligned(weights, by_class)
 
 
 def is_mean_over_samples(loss: Any) -> bool:
@@ -108,13 +99,19 @@ def name_metrics(metrics: Any, loss: Any = None) -> Metrics:
 
 
 def measure(metrics: Metrics, prediction: Any, y: Any, weights: Any = None) -> dict[str, Any]:
-    """Each metric on a whole set. Those that take `weights=` get the set's."""
-    return {
-        name: metric(prediction, y, weights=weights)
-        if weights is not None and "weights" in inspect.signature(metric).parameters
-        else metric(prediction, y)
-        for name, metric in metrics
-    }
+    """Each metric on a whole set. One that takes no `weights=` is shown only what has weight."""
+
+    def one(metric: Callable[..., Any]) -> Any:
+        if weights is None:
+            return metric(prediction, y)
+        if "weights" in inspect.signature(metric).parameters:
+            return metric(prediction, y, weights=weights)
+        counted = np.asarray(weights) != 0
+        return metric(
+            *((prediction, y) if counted.all() else jax.tree.map(lambda a: a[counted], (prediction, y)))
+        )
+
+    return {name: one(metric) for name, metric in metrics}
 
 
 class Validator(Description):
