@@ -65,16 +65,15 @@ def _guarded(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any,
         with inlined():
             y, new_params = traced(layer, params, layer.convert(x, compute_dtype(params)), training, key)
         # Only statistics can change, and returning the weights would copy them.
-        return y, jax.tree.map_with_path(
-            lambda p, leaf: leaf if training and in_state(p) else None, new_params
-        )
+        statistics = lambda path, leaf: leaf if in_state(path) else None
+        return y, jax.tree.map_with_path(statistics, new_params) if training else None
 
     @functools.wraps(apply)
     def guarded(
         layer: "Layer", params: Tree, x: Any = None, *, training: bool = False, key: Any = None
     ) -> tuple[Any, Tree]:
         y, params = with_lengths(layer, params, x, training, key)
-        return without_lengths(y), params
+        return y if isinstance(y, jax.Array) else without_lengths(y), params
 
     def with_lengths(layer: "Layer", params: Tree, x: Any, training: bool, key: Any) -> tuple[Any, Tree]:
         if x is None or hasattr(params, "shape"):
@@ -86,10 +85,11 @@ def _guarded(apply: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[Any,
         if _inlined.get() or not is_builtin(layer):
             x = jax.tree.map(jnp.asarray, layer.convert(x, compute_dtype(params)))
             return traced(layer, params, x, training, key)
-        if isinstance(x, jax.Array):
-            layer.check_values(x)
-        else:
+        # The compiled program converts an array that JAX can take as it is.
+        if not (isinstance(x, jax.Array) or (type(x) is np.ndarray and x.dtype == np.float32)):
             x = layer.convert(x, compute_dtype(params))
+        elif layer.keeps_integers:
+            layer.check_values(x)
         y, state = compiled(layer, params, x, bool(training), key)
         if training:
             params = jax.tree.map(lambda old, new: old if new is None else new, params, state)

@@ -75,11 +75,13 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     (100000, 2)
     """
     model, params = as_layer(model), params.params if isinstance(params, Run) else params
-    x = map_arrays(as_array, x) if not isinstance(x, list) else model.convert(x, compute_dtype(params))
+    if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+        x = model.convert(x, compute_dtype(params)) if isinstance(x, list) else map_arrays(as_array, x)
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     elif is_builtin(model) and all(a.shape[:1] <= (_FEW_ROWS,) for a in jax.tree.leaves(x)):
-        return jax.tree.map(np.array, model(params, x))
+        y = model(params, x)
+        return np.array(y) if isinstance(y, jax.Array) else jax.tree.map(np.array, y)
     dtype, placement = compute_dtype(params), Placement.choose(None, params, x)
     params = placement.put(params)
     rows = batch_size or rows_at_once(model, params, x, placement.platform)
