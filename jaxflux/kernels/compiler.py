@@ -53,9 +53,11 @@ def jit_program(jaxpr: Any, platform: str, devices: int) -> Run:
         options["xla_disable_hlo_passes"] = ",".join([*skipped, "tree_reduction_rewriter"])
         compiled = jax.jit(functools.partial(_as_one_kernel, run), compiler_options=options)
         return lambda constants, arguments: compiled(constants, arguments)[:-1]
+    # XLA would run even some large loops as one kernel on one thread, and such a kernel can't hold a barrier.
+    skipped.append("small-while-loop-hoisting")
     if jax.__version_info__ < (0, 12):
-        # These versions drop barriers before they fuse, and can't put a loop that keeps one into one kernel.
-        skipped += ["cse_barrier_expander", "small-while-loop-hoisting"]
+        # These versions drop barriers before they fuse.
+        skipped.append("cse_barrier_expander")
     return jax.jit(run, compiler_options=options | {"xla_disable_hlo_passes": ",".join(skipped)})
 
 

@@ -18,6 +18,8 @@ from .layout import Activation, activate, add_bias
 
 # A weight of at most so many numbers is applied as sums of rows, which fuse with what is round them.
 _FEW_WEIGHTS = 16
+# A layer that is wider on both sides would spend more on transposing its weights than it gains.
+_NARROW = 128
 
 
 def affine(
@@ -28,7 +30,7 @@ def affine(
         return activation(add_bias(jnp.tensordot(x, weight, 1), bias))
     inputs, outputs = weight.shape
     rows = x.size // inputs
-    if x.ndim == 2 and rows >= 4 and rows * (inputs + outputs) > weight.size:
+    if x.ndim == 2 and rows >= 4 and min(weight.shape) <= _NARROW and rows * (inputs + outputs) > weight.size:
         y = FeaturesFirst((inputs, rows), weight.shape, (outputs, rows))(x.T, weight)
         return activate(add_bias(y, bias, 0), activation, jnp.transpose)
     return activation(add_bias(matmul(x.reshape(rows, inputs), weight), bias).reshape(*x.shape[:-1], outputs))

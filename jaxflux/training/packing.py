@@ -1,4 +1,4 @@
-"""How the loop holds parameters: those that learn as flat vectors, which XLA vectorises, and the rest."""
+"""How the loop holds parameters: those that learn apart from the rest, and small ones in one vector."""
 
 import itertools
 from typing import Any
@@ -15,6 +15,8 @@ from .freezing import FROZEN, LEARNS, mark_fixed_statistics
 _SMALL_ARRAY = 1024
 # Joining more than this many takes XLA long to compile.
 _MOST_JOINED = 8
+# XLA vectorises an update along the last axis, so an array whose last axis is shorter is held flat.
+_LONG_AXIS = 64
 
 
 def initial_state(optimizer: Any, params: Tree) -> Tree:
@@ -52,7 +54,10 @@ class Packing:
 
     def pack(self, params: Tree) -> tuple[list[Any], list[Any]]:
         leaves = jax.tree.leaves(params)
-        live = [leaves[i].ravel() if self._flat else leaves[i] for i in self._single]
+        live = [
+            leaves[i].ravel() if self._flat and leaves[i].shape[-1:] < (_LONG_AXIS,) else leaves[i]
+            for i in self._single
+        ]
         if self._joined:
             live.append(jnp.concatenate([leaves[i].ravel() for i in self._joined]))
         return live, [leaves[i] for i in self._rest]

@@ -67,7 +67,12 @@ _CACHE_NUMBERS = 2**20
 def cache_sized_rows(model: Layer, params: Tree, x: Any) -> int | None:
     """How many rows of a big batch to differentiate at a time on a CPU; None for all of them."""
     total = count_rows(x)
-    if total < 512 or model.mixes_samples:
+    # Each slice adds to the whole gradient, which must then fit the cache too.
+    if (
+        total < 512
+        or model.mixes_samples
+        or sum(a.size for a in jax.tree.leaves(params)) > _CACHE_NUMBERS // 4
+    ):
         return None
     numbers = numbers_per_row(model, params, x)
     if numbers is None or total * numbers <= 2 * _CACHE_NUMBERS:
