@@ -62,7 +62,7 @@ def models() -> Iterator[Comparison]:
         for rows in 1, many:
             ours = functools.partial(jf.predict, job.model, params, x[:rows])
             theirs = functools.partial(lambda f, x: np.asarray(f(x)), jitted, x[:rows])
-            yield f"predict, {name}, {rows:,} rows", ours, "Linen, jitted", theirs
+            yield f"predict, {name}, a batch of {rows:,}", ours, "Linen, jitted", theirs
 
 
 def loaders() -> Iterator[Comparison]:

@@ -30,10 +30,17 @@ def affine(
         return activation(add_bias(jnp.tensordot(x, weight, 1), bias))
     inputs, outputs = weight.shape
     rows = x.size // inputs
-    if x.ndim == 2 and rows >= 4 and min(weight.shape) <= _NARROW and rows * (inputs + outputs) > weight.size:
+    if x.ndim == 2 and _suits_features_first(rows, inputs, outputs):
         y = FeaturesFirst((inputs, rows), weight.shape, (outputs, rows))(x.T, weight)
         return activate(add_bias(y, bias, 0), activation, jnp.transpose)
     return activation(add_bias(matmul(x.reshape(rows, inputs), weight), bias).reshape(*x.shape[:-1], outputs))
+
+
+def _suits_features_first(rows: int, inputs: int, outputs: int) -> bool:
+    # Many long rows that shrink to a few outputs are raw data, which is best read in the order that it has.
+    funnels = rows >= 1024 and inputs >= 8 * outputs
+    mostly_activations = rows >= 4 and rows * (inputs + outputs) > inputs * outputs
+    return mostly_activations and min(inputs, outputs) <= _NARROW and not funnels
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:

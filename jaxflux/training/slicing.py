@@ -61,7 +61,8 @@ def _measure(model: Layer, *signatures: tuple[Any, ...]) -> int | None:
     return max(1, sum(a.size for a in jax.tree.leaves((x, list(outputs.values())))) // _PROBE)
 
 
-_CACHE_NUMBERS = 2**20
+# What a slice of a big batch holds: 8 MB stays in a last-level cache between the forward and backward pass.
+_CACHE_NUMBERS = 2**21
 
 
 def cache_sized_rows(model: Layer, params: Tree, x: Any) -> int | None:
@@ -71,10 +72,10 @@ def cache_sized_rows(model: Layer, params: Tree, x: Any) -> int | None:
     if (
         total < 512
         or model.mixes_samples
-        or sum(a.size for a in jax.tree.leaves(params)) > _CACHE_NUMBERS // 4
+        or sum(a.size for a in jax.tree.leaves(params)) > _CACHE_NUMBERS // 8
     ):
         return None
     numbers = numbers_per_row(model, params, x)
-    if numbers is None or total * numbers <= 2 * _CACHE_NUMBERS:
+    if numbers is None or total * numbers <= _CACHE_NUMBERS:
         return None
     return even_rows(total, max(256, _CACHE_NUMBERS // numbers))
