@@ -28,7 +28,9 @@ _SELF_CONTAINED = """
 
 _CUDA = {
     # The loop's condition stays on the GPU, in a CUDA graph, in place of a visit to the host at each step.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"
+    ),
     "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
     # Trying Triton's products takes seconds of compilation, and cuBLAS is about as fast in full precision.
     "xla_gpu_enable_triton_gemm": False,
