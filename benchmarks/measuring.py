@@ -55,9 +55,6 @@ def in_new_process(function: Callable[..., Any], device: str, *args: Any) -> Any
 def _on_device(device: str, function: Callable[..., Any], *args: Any) -> Any:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     jax.config.update("jax_platforms", {"gpu": "cuda"}.get(device, device))
-    # Freeing one large block makes glibc reuse such blocks, as in any process that has loaded data. Without
-    # it PyTorch maps fresh pages at every step, and takes up to three times as long.
-    np.ones(31 * 2**20, np.uint8)
     return function(*args)
 
 

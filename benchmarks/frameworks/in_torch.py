@@ -76,6 +76,9 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str, compiled: 
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     # Numbers too small for a normal float would slow PyTorch down, and XLA flushes them too.
     torch.set_flush_denormal(True)
+    # Freeing one large block makes glibc reuse such blocks, as in any process that has loaded data. Without
+    # it PyTorch maps fresh pages at every step, and takes up to three times as long.
+    np.ones(31 * 2**20, np.uint8)
 
     def inputs(x: np.ndarray) -> Any:
         tensor = torch.tensor(x, device=device)
