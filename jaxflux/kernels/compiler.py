@@ -31,9 +31,6 @@ _CUDA = {
     "xla_gpu_enable_command_buffer": (
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"
     ),
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
-    # Trying Triton's products takes seconds of compilation, and cuBLAS is about as fast in full precision.
-    "xla_gpu_enable_triton_gemm": False,
 }
 
 Run = Callable[[list[Any], list[Any]], list[Any]]

@@ -15,8 +15,8 @@ from .freezing import FROZEN, LEARNS, mark_fixed_statistics
 _SMALL_ARRAY = 1024
 # Joining more than this many takes XLA long to compile.
 _MOST_JOINED = 8
-# XLA vectorises an update along the last axis, so an array whose last axis is shorter is held flat.
-_LONG_AXIS = 64
+# XLA vectorises an update along the last axis, so an array with a short one is held flat.
+_SHORT_AXIS = 32
 
 
 def initial_state(optimizer: Any, params: Tree) -> Tree:
@@ -55,7 +55,7 @@ class Packing:
     def pack(self, params: Tree) -> tuple[list[Any], list[Any]]:
         leaves = jax.tree.leaves(params)
         live = [
-            leaves[i].ravel() if self._flat and leaves[i].shape[-1:] < (_LONG_AXIS,) else leaves[i]
+            leaves[i].ravel() if self._flat and leaves[i].shape[-1:] <= (_SHORT_AXIS,) else leaves[i]
             for i in self._single
         ]
         if self._joined:
