@@ -25,21 +25,12 @@ import tyro
 
 import jaxflux as jf
 
+from .workloads import NAMED
+
+# The articles' nets end in probabilities, where the training jobs end in logits.
 NETS = {
-    "xor": (jf.Chain(jf.Dense(2, 3, jf.tanh), jf.Dense(3, 2), jf.softmax), (2,)),
-    "mnist_mlp": (jf.Chain(jf.Dense(784, 32, jf.relu), jf.Dense(32, 10), jf.softmax), (784,)),
-    "mnist_cnn": (
-        jf.Chain(
-            jf.Conv((2, 2), 1, 16, jf.relu),
-            jf.MaxPool((2, 2)),
-            jf.Conv((2, 2), 16, 8, jf.relu),
-            jf.MaxPool((2, 2)),
-            jf.flatten,
-            jf.Dense(288, 10),
-            jf.softmax,
-        ),
-        (28, 28, 1),
-    ),
+    name: (jf.Chain(*NAMED[job].model, jf.softmax), NAMED[job].sample)
+    for name, job in [("xor", "xor"), ("mnist_mlp", "mlp_mini"), ("mnist_cnn", "cnn")]
 }
 
 

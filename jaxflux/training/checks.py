@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree, is_float, on_host
+from ..layers.padded import aligned
 
 # Big arrays are read in pieces of this many numbers, so that a check allocates next to nothing.
 _PIECE = 2**18
@@ -60,8 +61,7 @@ def check_weights(weights: Any, name: str) -> None:
 def refuse(array: np.ndarray, bad: np.ndarray, rows: slice, weights: Any, rule: str) -> None:
     """Names the first bad entry among `rows` that counts."""
     if weights is not None and weights.shape == array.shape[: weights.ndim]:
-        counted = np.asarray(weights[rows]) != 0
-        bad = bad & counted.reshape(counted.shape + (1,) * (bad.ndim - counted.ndim))
+        bad = bad & aligned(np.asarray(weights[rows]) != 0, bad)
     if bad.any():
         row, *column = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
         value = str(array[rows][(row, *column)]).replace("nan", "NaN")
