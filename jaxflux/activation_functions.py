@@ -140,3 +140,9 @@ def trelu(x: ArrayLike, theta: float = 1.0) -> jax.Array:
 # With default arguments these never mix samples, so training may cut a batch into slices.
 PER_SAMPLE = frozenset(globals()[name] for name in __all__) - {logsumexp}
 ELEMENTWISE = PER_SAMPLE - {softmax, logsoftmax, glu}
+
+
+def treats_samples_apart(function: Any) -> bool:
+    """Whether it is one of these, and has no `axis` given, which might be the batch."""
+    plain = getattr(function, "func", function)
+    return any(plain is known for known in (PER_SAMPLE if plain is function else ELEMENTWISE))

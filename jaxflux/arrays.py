@@ -102,6 +102,12 @@ def signature(tree: Tree) -> tuple[Any, ...]:
     return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
+def from_signature(signature: tuple[Any, ...]) -> Tree:
+    """The tree of shapes and dtypes that has this `signature`."""
+    structure, *leaves = signature
+    return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+
+
 def byte_size(tree: Tree) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 

@@ -4,23 +4,39 @@ Which form runs follows from the platform and the shapes alone (choice.py), so r
 """
 
 from .choice import default_platform, tuned_for_cpu
-from .compiler import jit_program
+from .compiler import ONE_KERNEL, WORTH_SPLITTING, jit_program
 from .convolution import correlate
-from .dense import affine, matmul
-from .layout import activate, add_bias, classes_outward, first_largest, flatten, merge_heads, split_heads
+from .dense import affine, is_tall, matmul
+from .hints import stored
+from .layout import (
+    activate,
+    add_bias,
+    all_finite,
+    classes_outward,
+    first_largest,
+    flatten,
+    merge_heads,
+    split_heads,
+)
 from .normalisation import moments, normalise_channels
 from .pooling import max_pool, mean_pool
 from .recurrence import recur
+from .work import Work, work_of
 
 __all__ = [
+    "ONE_KERNEL",
+    "WORTH_SPLITTING",
+    "Work",
     "activate",
     "add_bias",
     "affine",
+    "all_finite",
     "classes_outward",
     "correlate",
     "default_platform",
     "first_largest",
     "flatten",
+    "is_tall",
     "jit_program",
     "matmul",
     "max_pool",
@@ -30,5 +46,7 @@ __all__ = [
     "normalise_channels",
     "recur",
     "split_heads",
+    "stored",
     "tuned_for_cpu",
+    "work_of",
 ]

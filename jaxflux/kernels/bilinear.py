@@ -78,16 +78,3 @@ ad.defjvp(
 )
 ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _batch
-
-
-def stored(array: jax.Array) -> jax.Array:
-    """Has XLA write the array out, and not fold it into its user, where a transpose or a gather is slow."""
-    return jax.lax.optimization_barrier(array)
-
-
-def rearranged(array: jax.Array) -> jax.Array:
-    """Makes XLA carry out a transpose at this shape, before a reshape merges axes.
-
-    Left alone it fuses the two into a scalar loop that divides for each element. Arithmetic pins the layout.
-    """
-    return stored(array * stored(jnp.ones((), array.dtype)))

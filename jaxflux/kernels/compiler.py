@@ -1,26 +1,25 @@
 """Settings of XLA for the programs that jaxflux compiles, by the size of their work. None is global."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import core
 
-# Where a program's largest operation is this small, a call costs more than its arithmetic, and waking a
-# thread more than it saves.
-_ONE_KERNEL, _ONE_THREAD = 2**13, 2**15
+from .work import NO_WORK, work_of
 
-# These pass arrays on, fill them or change them in place, so their sizes say nothing of the work.
-_NO_WORK = "broadcast_in_dim cond dynamic_update_slice jit optimization_barrier reshape scan while"
+# Where a program's largest operation is this small, a call costs more than its arithmetic.
+ONE_KERNEL = 2**13
+# For a loop over no more numbers than this, waking a thread costs more than it saves.
+WORTH_SPLITTING = 2**18
+
 # What else XLA can compile into one kernel: no sorting, scattering, callbacks or linear algebra.
 _SELF_CONTAINED = """
     abs add add_any and argmax bitcast_convert_type concatenate convert_element_type copy custom_jvp_call div
-    dot_general dynamic_slice eq erf erfc exp expm1 gather ge gt integer_pow iota is_finite jaxflux_product le
-    log log1p logistic lt max min mul ne neg not one_minus_square or pad pow random_bits random_fold_in
+    dot_general dynamic_slice eq erf erfc exp expm1 gather ge gt integer_pow iota is_finite jaxflux_product
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pad pow random_bits random_fold_in
     random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem rev rsqrt select_n
     shift_left shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub tanh transpose
     unstack xor
@@ -36,18 +35,22 @@ _CUDA = {
 Run = Callable[[list[Any], list[Any]], list[Any]]
 
 
-def jit_program(jaxpr: Any, platform: str, devices: int) -> Run:
+def jit_program(
+    jaxpr: Any, platform: str, devices: int, *, threads: bool = True, wrap: Callable[[Run], Run] | None = None
+) -> Run:
     """The traced program as a compiled function of its list of constants and its list of arguments."""
-    run = lambda constants, arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+    run: Run = lambda constants, arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+    run = run if wrap is None else wrap(run)
     if devices > 1 or platform != "cpu":
         is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
         return jax.jit(run, compiler_options=_CUDA if is_cuda and devices == 1 else None)
-    equations = list(_equations(jaxpr))
-    working = [equation for equation in equations if equation.primitive.name not in _NO_WORK.split()]
-    largest = max(map(_work, working), default=0)
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    skipped = ["cpu-parallel-task-assigner"] if largest <= _ONE_THREAD else []
-    if largest <= _ONE_KERNEL and _fits_one_kernel(jaxpr, equations):
+    work = work_of(jaxpr)
+    # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}
+    skipped = ["cpu-parallel-task-assigner"] if work.largest_array <= WORTH_SPLITTING or not threads else []
+    if max(work.largest_product, work.largest_array) <= ONE_KERNEL and _fits_one_kernel(
+        jaxpr, work.primitives
+    ):
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
         options["xla_disable_hlo_passes"] = ",".join([*skipped, "tree_reduction_rewriter"])
         compiled = jax.jit(functools.partial(_as_one_kernel, run), compiler_options=options)
@@ -60,26 +63,10 @@ def jit_program(jaxpr: Any, platform: str, devices: int) -> Run:
     return jax.jit(run, compiler_options=options | {"xla_disable_hlo_passes": ",".join(skipped)})
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
-def _work(equation: Any) -> int:
-    """The size of an operation's output or, for a product, its number of multiplications."""
-    size = lambda variable: getattr(variable.aval, "size", 0)
-    if equation.primitive.name in ("dot_general", "jaxflux_product"):
-        return math.isqrt(math.prod(map(size, (*equation.invars, *equation.outvars))))
-    return max(map(size, equation.outvars), default=0)
-
-
-def _fits_one_kernel(jaxpr: Any, equations: list[Any]) -> bool:
-    names = {equation.primitive.name for equation in equations}
+def _fits_one_kernel(jaxpr: Any, names: frozenset[str]) -> bool:
     inputs = [variable.aval for variable in (*jaxpr.constvars, *jaxpr.invars)]
     usual = all(a.size and a.dtype.name in ("bool", "int32", "uint32", "float32", "float64") for a in inputs)
-    return usual and "while" in names and names <= {*_NO_WORK.split(), *_SELF_CONTAINED.split()}
+    return usual and "while" in names and names <= {*NO_WORK, *_SELF_CONTAINED.split()}
 
 
 def _as_one_kernel(run: Run, constants: list[Any], arguments: list[Any]) -> list[Any]:

@@ -1,15 +1,17 @@
 """Cross-correlation."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..activation_functions import identity
-from .bilinear import Bilinear
 from .choice import is_tuned
+from .hints import gradient_stored, rearranged, stored, transposed
 from .layout import Activation, activate, add_bias, batch_goes_inward, turn
+from .origins import Origin, note_origin
 from .patches import Patches
 from .tiling import Axis, cheapest_tiling
 
@@ -38,61 +40,51 @@ def correlate(
         return activation(add_bias(plain(x, weight), bias))
     options = stride, dilation, input_dilation or (1,) * len(stride), (low for low, _ in pad)
     axes = tuple(Axis(*settings) for settings in zip(x.shape[1:-1], shape[1:-1], weight.shape, *options))
-    if batch_goes_inward((len(x), shape[-1] // groups)):
-        x, shape = turn(x), (shape[-1], *shape[1:-1], shape[0])
-        y = Correlation(x.shape, weight.shape, shape, axes, groups, True)(x, weight)
-        return activate(add_bias(y, bias, 0), activation, turn)
-    return activation(
-        add_bias(Correlation(x.shape, weight.shape, shape, axes, groups, False)(x, weight), bias)
+    inward = batch_goes_inward(shape)
+
+    def raw(sizes: Sizes) -> jax.Array:
+        cut = tuple(dataclasses.replace(axis, outputs=size) for axis, size in zip(axes, sizes))
+        return _in_layout(x, weight, cut, groups)
+
+    def finish(y: jax.Array) -> jax.Array:
+        return (
+            activate(add_bias(turn(y), bias, 0), activation, turn)
+            if inward
+            else activation(add_bias(y, bias))
+        )
+
+    y = finish(raw(shape[1:-1]))
+    note_origin(y, Origin(raw, finish), activation)
+    return y
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _in_layout(x: jax.Array, weight: jax.Array, axes: tuple[Axis, ...], groups: int) -> jax.Array:
+    batch, channels = len(x), weight.shape[-1]
+    if not batch_goes_inward((batch, channels // groups)):
+        y = _correlate(jnp.moveaxis(stored(x).reshape(*x.shape[:-1], groups, -1), -2, 0), weight, axes, False)
+        return gradient_stored(jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], channels))
+    y = _correlate(rearranged(turn(x)).reshape(groups, -1, *x.shape[1:-1], batch), weight, axes, True)
+    y = gradient_stored(y.reshape(channels, *y.shape[2:]))
+    # With groups, the layer that follows may want the channels innermost after all.
+    return (
+        turn(y)
+        if batch_goes_inward((batch, channels))
+        else transposed(y, (y.ndim - 1, *range(1, y.ndim - 1), 0))
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Correlation(Bilinear):
+def _correlate(x: jax.Array, weight: jax.Array, axes: tuple[Axis, ...], batch_is_inner: bool) -> jax.Array:
     """XLA's own gradients of a convolution fall back to scalar loops inside a compiled loop; these don't."""
-
-    axes: tuple[Axis, ...]
-    groups: int
-    batch_is_inner: bool
-
-    def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return self._merge(self._forward.output(self._split(x), self._by_group(w)))
-
-    def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
-        return self._merge(self._backward.output(self._split(y), self._by_group(w)[:, ::-1].mT))
-
-    def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        # Either side's patches, times the other side, give it.
-        x, y = self._split(x), self._split(y)
-        if self._forward.tiling.cost <= self._backward.tiling.cost:
-            gradient = self._forward.weight_gradient(x, y)
-        else:
-            gradient = self._backward.weight_gradient(y, x)[:, ::-1].mT
-        return jnp.moveaxis(gradient, 0, 2).reshape(self.w_shape)
-
-    @property
-    def _forward(self) -> Patches:
-        return self._patches(self.axes, self.w_shape[-2], self.w_shape[-1] // self.groups)
-
-    @property
-    def _backward(self) -> Patches:
-        axes = tuple(axis.adjoint() for axis in self.axes)
-        return self._patches(axes, self.w_shape[-1] // self.groups, self.w_shape[-2])
-
-    def _patches(self, axes: tuple[Axis, ...], inputs: int, outputs: int) -> Patches:
-        batch = self.x_shape[-1 if self.batch_is_inner else 0]
-        return Patches(cheapest_tiling(axes, batch, inputs, outputs), self.batch_is_inner)
-
-    def _by_group(self, w: jax.Array) -> jax.Array:
-        *_, inputs, outputs = w.shape
-        return jnp.moveaxis(w.reshape(-1, inputs, self.groups, outputs // self.groups), 2, 0)
-
-    def _split(self, x: jax.Array) -> jax.Array:
-        if self.batch_is_inner:
-            return x.reshape(self.groups, -1, *x.shape[1:])
-        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.groups, -1), -2, 0)
-
-    def _merge(self, y: jax.Array) -> jax.Array:
-        if self.batch_is_inner:
-            return y.reshape(-1, *y.shape[2:])
-        return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], -1)
+    groups, batch = len(x), x.shape[-1 if batch_is_inner else 1]
+    inputs, outputs = weight.shape[-2], weight.shape[-1] // groups
+    weight = jnp.moveaxis(weight.reshape(-1, inputs, groups, outputs), 2, 0)
+    forward = cheapest_tiling(axes, batch, inputs, outputs, batch_is_inner)
+    backward = cheapest_tiling(tuple(a.adjoint() for a in axes), batch, outputs, inputs, batch_is_inner)
+    if forward.cost <= backward.cost:
+        return Patches(forward).correlate(x, weight)
+    # The patches of the output are the smaller, so this is the transpose of the way back.
+    outer, inner = (outputs, batch) if batch_is_inner else (batch, outputs)
+    y = jnp.zeros((groups, outer, *(axis.outputs for axis in axes), inner), x.dtype)
+    back = lambda y: Patches(backward).correlate(y, weight[:, ::-1].mT)
+    return jax.vjp(back, y)[1](x)[0]

@@ -12,14 +12,16 @@ import jax
 import jax.numpy as jnp
 
 from ..activation_functions import identity
-from .bilinear import Bilinear, stored
+from .bilinear import Bilinear
 from .choice import is_tuned
+from .hints import gradient_rearranged, rearranged, stored
 from .layout import Activation, activate, add_bias
 
-# A weight of at most so many numbers is applied as sums of rows, which fuse with what is round them.
-_FEW_WEIGHTS = 16
+# A weight of so few numbers, or inputs, is applied as sums of rows, which fuse with what is round them.
+_FEW_WEIGHTS, _FEW_INPUTS = 16, 4
 # A layer that is wider on both sides would spend more on transposing its weights than it gains.
 _NARROW = 128
+_VECTOR = 16
 
 
 def affine(
@@ -32,15 +34,22 @@ def affine(
     rows = x.size // inputs
     if x.ndim == 2 and _suits_features_first(rows, inputs, outputs):
         y = FeaturesFirst((inputs, rows), weight.shape, (outputs, rows))(x.T, weight)
-        return activate(add_bias(y, bias, 0), activation, jnp.transpose)
+        return activate(gradient_rearranged(add_bias(y, bias, 0)), activation, jnp.transpose)
     return activation(add_bias(matmul(x.reshape(rows, inputs), weight), bias).reshape(*x.shape[:-1], outputs))
 
 
+def is_tall(shape: tuple[int, ...]) -> bool:
+    """Whether a weight narrows eightfold to a few outputs. Its gradient then comes out transposed."""
+    return len(shape) == 2 and 8 * shape[1] <= shape[0] and shape[1] <= 2 * _VECTOR
+
+
 def _suits_features_first(rows: int, inputs: int, outputs: int) -> bool:
-    # Many long rows that shrink to a few outputs are raw data, which is best read in the order that it has.
-    funnels = rows >= 1024 and inputs >= 8 * outputs
-    mostly_activations = rows >= 4 and rows * (inputs + outputs) > inputs * outputs
-    return mostly_activations and min(inputs, outputs) <= _NARROW and not funnels
+    if rows < 4 or min(inputs, outputs) > _NARROW:
+        return False
+    # Long rows that shrink to whole vectors are mostly raw data, which is best read in the order it has.
+    if inputs >= 8 * outputs:
+        return outputs < _VECTOR
+    return rows * (inputs + outputs) > inputs * outputs
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -52,21 +61,26 @@ class RowsFirst(Bilinear):
     """`x` is `(rows, in)`: for weights larger than the activations, which then stay untransposed."""
 
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return x @ w
+        return stored(x) @ w
 
     def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
-        return y @ w.mT
+        return stored(y) @ w.mT
 
     def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        moves_less = x.size <= y.size + math.prod(self.w_shape)
-        return stored(x.mT) @ y if moves_less else stored(stored(y.mT) @ x).mT
+        x, y = stored(x), stored(y)
+        moves_less = x.size <= y.size + math.prod(self.w_shape) and y.shape[-1] >= min(_VECTOR, x.shape[-1])
+        if moves_less and not is_tall(self.w_shape):
+            return stored(stored(x.mT) @ y)
+        return _turned_back(stored(y.mT) @ x)
 
 
 class FeaturesFirst(Bilinear):
     """`x` is `(in, rows)`: for activations larger than the weights. Loops then run along the rows."""
 
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return _sum_of_rows(w.T, x) if w.size <= _FEW_WEIGHTS else stored(w.T) @ x
+        if w.size <= _FEW_WEIGHTS:
+            return _sum_of_rows(w.T, x)
+        return _sum_of_rows(w.T, rearranged(x)) if len(x) <= _FEW_INPUTS else stored(w.T) @ x
 
     def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
         return _sum_of_rows(w, y) if w.size <= _FEW_WEIGHTS else w @ stored(y)
@@ -74,7 +88,15 @@ class FeaturesFirst(Bilinear):
     def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
         if len(x) * len(y) <= _FEW_WEIGHTS:
             return (x[:, None] * y[None]).sum(-1)
-        return stored(stored(y) @ x.T).T
+        if len(x) < 2 * len(y) < 4 * len(x):
+            return stored(x) @ stored(y).T
+        return _turned_back(stored(y) @ x.T)
+
+
+def _turned_back(gradient: jax.Array) -> jax.Array:
+    """The training loop holds a tall weight transposed, so that one's transpose is left to cancel."""
+    gradient = stored(gradient).mT
+    return gradient if is_tall(gradient.shape) else rearranged(gradient)
 
 
 def _sum_of_rows(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -11,17 +11,18 @@ import jax.numpy as jnp
 
 from ..activation_functions import ELEMENTWISE, identity, logsoftmax, softmax
 from ..descriptions import by_value
-from .bilinear import rearranged, stored
 from .choice import is_tuned
+from .hints import stored, transposed
 
 Activation = Callable[[jax.Array], jax.Array]
 
-_VECTOR = 16
+# From this many rows on, runs along the batch are long enough to copy and to vectorise.
+_ENOUGH_ROWS = 4
 
 
 def batch_goes_inward(shape: tuple[int, ...]) -> bool:
-    """For `(N, ..., C)`: whether the batch fills a vector, or fills one better than the channels do."""
-    return shape[0] >= min(_VECTOR, shape[-1])
+    """For `(N, ..., C)`: whether the batch is long enough, or at least as long as the channels."""
+    return shape[0] >= min(_ENOUGH_ROWS, shape[-1])
 
 
 def turn(x: jax.Array) -> jax.Array:
@@ -61,23 +62,29 @@ def first_largest(scores: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(scores), -1, ranks).min(axis)
 
 
+def all_finite(x: jax.Array) -> jax.Array:
+    """`isfinite(x).all()`, as a sum, which XLA does several times as fast."""
+    return jnp.sum(x - x) == 0 if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.array(True)
+
+
 def flatten(x: jax.Array) -> jax.Array:
     """`x.reshape(len(x), -1)`. Feature maps keep their batch innermost; a picture never had it there."""
     if x.ndim > 2 and x.shape[-1] > 3 and is_tuned(x) and batch_goes_inward(x.shape):
-        return stored(rearranged(jnp.moveaxis(x, 0, -1)).reshape(-1, len(x))).T
+        return stored(transposed(turn(x), (*range(1, x.ndim - 1), 0, x.ndim - 1)).reshape(-1, len(x))).T
     return x.reshape(len(x), math.prod(x.shape[1:]))
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:
     """From `(..., time, heads * size)` to `(..., heads, time, size)`."""
-    return _kept(x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)).swapaxes(-2, -3)
+    return _swap(x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads))
 
 
 def merge_heads(x: jax.Array) -> jax.Array:
     """From `(..., heads, time, size)` to `(..., time, heads * size)`."""
     *batch, heads, time, size = x.shape
-    return _kept(x.swapaxes(-2, -3)).reshape(*batch, time, heads * size)
+    return _swap(x).reshape(*batch, time, heads * size)
 
 
-def _kept(x: jax.Array) -> jax.Array:
-    return rearranged(x) if is_tuned(x) else x
+def _swap(x: jax.Array) -> jax.Array:
+    axes = (*range(x.ndim - 3), x.ndim - 2, x.ndim - 3, x.ndim - 1)
+    return transposed(x, axes) if is_tuned(x) else x.transpose(axes)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from ..arrays import widened
 from .choice import is_tuned
+from .hints import gradient_stored
 from .layout import Activation, activate, batch_goes_inward, turn
 
 Moments = tuple[jax.Array, jax.Array]
@@ -29,14 +30,16 @@ def normalise_channels(
     They are `given` for each channel, or else taken over `axes`. `affine` is `(scale, bias)`.
     """
     shape, dtype, channel = x.shape, x.dtype, x.ndim - 1
-    restore = lambda y: y
+    restore: Activation = lambda y: y
     if is_tuned(x) and len(axes) == x.ndim - 1:
         # One long axis to sum over, in the layout that the neighbouring layers use.
         if batch_goes_inward(shape):
-            x, axes, channel = turn(x), (1,), 0
-            x, restore = x.reshape(shape[-1], -1), lambda y, turned=x.shape: turn(y.reshape(turned))  # type: ignore[misc]
+            turned = turn(x)
+            x, axes, channel = turned.reshape(shape[-1], -1), (1,), 0
+            restore = lambda y: turn(gradient_stored(y.reshape(turned.shape)))
         else:
-            x, axes, channel, restore = x.reshape(-1, shape[-1]), (0,), 1, lambda y: y.reshape(shape)
+            x, axes, channel = x.reshape(-1, shape[-1]), (0,), 1
+            restore = lambda y: gradient_stored(y.reshape(shape))
     x = widened(x)
     spread = lambda vector: jnp.expand_dims(vector, [axis for axis in range(x.ndim) if axis != channel])
     mean, variance = moments(x, axes) if given is None else map(spread, given)

@@ -1,22 +1,21 @@
 """A convolution as one gather and one matrix product, in either layout.
 
 Arrays are `(groups, outer, *space, inner)`: `outer` is the channels and `inner` the batch, or the reverse.
-The gather copies whole runs of `inner`, and each product has its operands in the order that XLA's fast
-library takes.
+The gather copies whole runs of neighbours. Its gradient adds them back, and the weight's reuses the patches.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .bilinear import rearranged, stored
+from .bilinear import Bilinear
+from .dense import matmul
+from .hints import gradient_stored, gradient_transposed, runs, stored
 from .tiling import Axis, Tiling
 
 # Patches of more numbers than this are made a band of rows at a time, which bounds their memory.
@@ -28,43 +27,32 @@ class Patches:
     """The weight is `(groups, taps, in, out)`."""
 
     tiling: Tiling
-    batch_is_inner: bool
 
     @property
     def axes(self) -> tuple[Axis, ...]:
         return self.tiling.axes
 
-    def output(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+    @property
+    def batch_is_inner(self) -> bool:
+        return self.tiling.batch_is_inner
+
+    def correlate(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         matrix = stored(self._matrix(weight))
 
         def band(x: jax.Array) -> jax.Array:
             patches = self._gather(x)
-            return matrix @ patches if self.batch_is_inner else patches @ matrix
+            return _weigh(matrix, patches) if self.batch_is_inner else matmul(patches, matrix)
 
-        x, count, cut = self._bands(x)
-        y = band(x)[None] if count == 1 else lax.map(lambda number: band(cut(number)), jnp.arange(count))
+        bands = self._bands(x)
+        y = (
+            band(bands[0])[None]
+            if len(bands) == 1
+            else lax.map(jax.checkpoint(band, prevent_cse=False), bands)
+        )
         return self._untile(y, x.shape)
 
-    def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        taps = math.prod(axis.taps for axis in self.axes)
-        weight_shape = len(x), taps, self.tiling.channels_in, self.tiling.channels_out
-        x, count, cut = self._bands(x)
-        y = stored(self._tile(y, count))
-
-        def band(x: jax.Array, y: jax.Array) -> jax.Array:
-            patches = self._gather(x)
-            return y @ patches.mT if self.batch_is_inner else stored(y.mT) @ patches
-
-        if count == 1:
-            total = band(x, stored(y[0]))
-        else:
-            add = lambda number, total: total + band(cut(number), y[number])
-            total = lax.fori_loop(0, count, add, jnp.zeros_like(jax.eval_shape(band, cut(0), y[0])))
-        total = stored(total) if self.batch_is_inner else stored(total).mT
-        return jax.linear_transpose(self._matrix, jax.ShapeDtypeStruct(weight_shape, y.dtype))(total)[0]
-
-    def _bands(self, x: jax.Array) -> tuple[jax.Array, int, Callable[[Any], jax.Array]]:
-        """`x` padded so that each tile has a whole patch, the number of bands, and how to cut one out."""
+    def _bands(self, x: jax.Array) -> jax.Array:
+        """Overlapping bands of `x`, which is padded so that each tile has a whole patch."""
         first = self.axes[0]
         numbers = x.size // math.prod(x.shape[2:-1]) * math.prod(len(a.offsets) * a.tiles for a in self.axes)
         rows = -(-first.tiles // min(first.tiles, -(-numbers // _BAND_NUMBERS)))
@@ -74,12 +62,20 @@ class Patches:
             (-int(a.offsets[0]), int((n - 1) * a.step + a.offsets[-1] + 1 - a.inputs), 0)
             for a, n in zip(self.axes, tiles)
         ]
-        x = stored(x)
         if any(map(any, margins)):
-            x = stored(lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *margins, (0, 0, 0)]))
-        step = rows * first.step
-        height = x.shape[2] - (count - 1) * step
-        return x, count, lambda number: stored(lax.dynamic_slice_in_dim(x, number * step, height, 2))
+            # Along one long axis, the copy is vectorised whatever the size of the last.
+            *others, (low, high, _) = margins
+            inner = x.shape[-1]
+            widths = [(0, 0, 0), (0, 0, 0), *others, (inner * low, inner * high, 0)]
+            x = stored(lax.pad(gradient_stored(x.reshape(*x.shape[:-2], -1)), jnp.zeros((), x.dtype), widths))
+            x = x.reshape(*x.shape[:-1], -1, inner)
+        if count == 1:
+            return x[None]
+        groups, outer, length, *rest = x.shape
+        step, row = rows * first.step, math.prod(rest)
+        height = length - (count - 1) * step
+        starts = np.add.outer(np.arange(count) * step, np.arange(groups * outer) * length) * row
+        return runs(x, starts, height * row).reshape(count, groups, outer, height, *rest)
 
     def _gather(self, x: jax.Array) -> jax.Array:
         """`(groups, offsets * channels, tiles * batch)` or `(groups, batch * tiles, offsets * channels)`."""
@@ -95,18 +91,19 @@ class Patches:
             parts, shape = (group, offset, plane, tile), (len(offset) * outer, -1)
         else:
             parts, shape = (group, plane, tile, offset), (-1, len(offset) * inner)
-        # Added up in the program, where the table of rows needn't be a constant of its full size.
-        starts = jnp.asarray(functools.reduce(np.add.outer, parts[:-1]).reshape(-1, 1), "int32")
-        rows = (starts + jnp.asarray(parts[-1][None], "int32")).ravel()
-        patches = x.reshape(-1, inner).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return stored(stored(patches).reshape(*_batched(groups), *shape))
+        # A band has fewer tiles than the whole.
+        run = min(self.tiling.run, len(parts[-1]))
+        # Added up in the program, where the table of runs needn't be a constant of its full size.
+        starts = jnp.asarray(functools.reduce(np.add.outer, parts[:-1]).reshape(-1, 1) * inner, "int32")
+        starts += jnp.asarray(parts[-1][None, ::run] * inner, "int32")
+        return stored(runs(x, starts, run * inner).reshape(*_batched(groups), *shape))
 
     def _matrix(self, weight: jax.Array) -> jax.Array:
         """`(groups, tile * out, offsets * in)` if the batch is inner, and else its transpose."""
         groups, _, inputs, outputs = weight.shape
         if self.tiling.selects:
             selection = functools.reduce(np.kron, (axis.selection() for axis in self.axes))
-            weight = jnp.tensordot(selection.astype(weight.dtype), weight, (2, 1))
+            weight = jnp.tensordot(selection.astype(weight.dtype), weight, (2, 1), precision="highest")
         else:
             weight = weight.swapaxes(0, 1)[None]
         tile, offsets = weight.shape[:2]
@@ -116,39 +113,36 @@ class Patches:
             )
         return weight.transpose(2, 1, 3, 0, 4).reshape(*_batched(groups), offsets * inputs, tile * outputs)
 
-    def _order(self) -> list[int]:
-        """The product's axes, as places in `(groups, outer, bands, tiles, tile, tiles, tile, ..., inner)`."""
-        end = 3 + 2 * len(self.axes)
-        tiles, tile = range(3, end, 2), range(4, end, 2)
-        return [2, 0, *tile, 1, *tiles, end] if self.batch_is_inner else [2, 0, 1, *tiles, *tile, end]
-
-    def _split(self, groups: int, outer: int, inner: int, count: int) -> list[int]:
-        space = [size for axis in self.axes for size in (axis.tiles, axis.tile)]
-        return [groups, outer, count, -(-space[0] // count), *space[1:], inner]
-
     def _untile(self, y: jax.Array, x_shape: tuple[int, ...]) -> jax.Array:
         groups, outer, *_, inner = x_shape
-        channels = self.tiling.channels_out
+        channels, count = self.tiling.channels_out, len(y)
         outer, inner = (channels, inner) if self.batch_is_inner else (outer, channels)
-        split, order = self._split(groups, outer, inner, len(y)), self._order()
-        y = y.reshape([split[i] for i in order]).transpose(np.argsort(order))
+        space = [size for axis in self.axes for size in (axis.tiles, axis.tile)]
+        split = [groups, outer, count, -(-space[0] // count), *space[1:], inner]
+        # The product's axes, as places in `split`.
+        end = len(split) - 1
+        tiles, tile = range(3, end, 2), range(4, end, 2)
+        order = [2, 0, *tile, 1, *tiles, end] if self.batch_is_inner else [2, 0, 1, *tiles, *tile, end]
+        y = gradient_transposed(y.reshape([split[i] for i in order]), tuple(np.argsort(order).tolist()))
         y = y.reshape(groups, outer, -1, *(axis.tiles * axis.tile for axis in self.axes[1:]), inner)
         return y[(..., *(slice(axis.outputs) for axis in self.axes), slice(None))]
 
-    def _tile(self, y: jax.Array, count: int) -> jax.Array:
-        groups, outer, *_, inner = y.shape
-        split = self._split(groups, outer, inner, count)
-        sizes = [math.prod(split[2:5]), *(axis.tiles * axis.tile for axis in self.axes[1:])]
-        y = jnp.pad(
-            stored(y),
-            [(0, 0), (0, 0), *((0, size - axis.outputs) for size, axis in zip(sizes, self.axes)), (0, 0)],
-        )
-        y = y.reshape(split).transpose(self._order())
-        y = rearranged(y) if count > 1 or any(axis.tile > 1 for axis in self.axes) else y
-        tile = math.prod(axis.tile for axis in self.axes)
-        return y.reshape(
-            count, *_batched(groups), *((tile * outer, -1) if self.batch_is_inner else (-1, tile * inner))
-        )
+
+class _Weighing(Bilinear):
+    """`w @ x`, where `x` is much the larger."""
+
+    def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        return w @ x
+
+    def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        return stored(w.mT) @ stored(y)
+
+    def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return stored(y) @ x.mT if y.shape[-2] >= x.shape[-2] else stored(x @ stored(y).mT).mT
+
+
+def _weigh(matrix: jax.Array, patches: jax.Array) -> jax.Array:
+    return _Weighing(patches.shape, matrix.shape, (*matrix.shape[:-1], patches.shape[-1]))(patches, matrix)
 
 
 def _batched(groups: int) -> tuple[int, ...]:

@@ -3,17 +3,18 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .bilinear import stored
 from .choice import is_tuned
 from .convolution import Padding, Sizes
+from .hints import runs, stored
 from .layout import batch_goes_inward, turn
+from .origins import origin_of
 
 # A larger window would take long to compile as slices.
 _MOST_SLICES = 32
@@ -22,7 +23,12 @@ _MOST_SLICES = 32
 def max_pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding) -> jax.Array:
     """`x` is `(N, *space, C)`. On a tie the gradient goes to the first maximum, first axis fastest."""
     if _is_tuned(x, window, stride):
-        return _in_layout(_maximum, x, window, stride, pad, -np.inf)
+        if any(map(any, pad)) or (origin := origin_of(x)) is None:
+            return _in_layout(_maximum, x, window, stride, pad, -np.inf)
+        read = tuple(
+            length - (length - size) % step for length, size, step in zip(x.shape[1:], window, stride)
+        )
+        return origin.finish(_in_layout(_maximum, origin.raw(read), window, stride, pad, -np.inf))
     order = (0, *range(x.ndim - 2, 0, -1), x.ndim - 1)
     pads = ((0, 0), *pad[::-1], (0, 0))
     y = lax.reduce_window(
@@ -104,29 +110,33 @@ def _maximum(x: jax.Array, window: Sizes, stride: Sizes) -> jax.Array:
 def _maximum_jvp(
     window: Sizes, stride: Sizes, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Remembers each window's winner, so that the gradient is one pass of comparisons."""
-    y = stored(_maximum(*primals, window, stride))
-    winner = stored(_winner(*primals, y, window, stride))
-    if window == stride:
-        blocks, within = _blocks(*tangents, window)
-        chosen = jnp.expand_dims(winner, within) == _places(window, within, blocks.shape)
-        return y, stored(jnp.where(chosen, blocks, 0).sum(within))
-    parts = (
-        jnp.where(winner == place, part, 0) for place, part in enumerate(_slices(*tangents, window, stride))
-    )
-    return y, stored(functools.reduce(operator.add, parts))
-
-
-def _winner(x: jax.Array, y: jax.Array, window: Sizes, stride: Sizes) -> jax.Array:
-    last = math.prod(window) - 1
-    if last >= _MOST_SLICES:
+    """Remembers each window's winner, so that the gradient is one pass."""
+    (x,), (tangent,) = primals, tangents
+    y, count = stored(_maximum(x, window, stride)), math.prod(window)
+    if count > _MOST_SLICES:
         blocks, within = _blocks(x, window)
-        return jnp.where(
-            blocks == jnp.expand_dims(y, within), _places(window, within, blocks.shape), last
-        ).min(within)
-    winner = jnp.full(y.shape, last, jnp.int32)
-    for place, part in reversed(list(enumerate(_slices(x, window, stride)[:-1]))):
-        winner = jnp.where(part == y, place, winner)
+        is_maximum = blocks == jnp.expand_dims(y, within)
+        winner = jnp.where(is_maximum, _places(window, within, blocks.shape), count - 1).min(within)
+    elif window == stride and x.size == y.size * count:
+        winner = _winner(x, y, window, stride, range(count))
+    else:
+        # With overlaps or leftover margins the gradient would be paddings, which are slow loops.
+        steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
+        offsets = np.tensordot(steps[1:-1], np.indices(window), 1).ravel("F").tolist()
+        jumps = [step * jump for step, jump in zip(steps, (1, *stride, 1))]
+        corners = sum(lax.broadcasted_iota(jnp.int32, y.shape, axis) * n for axis, n in enumerate(jumps))
+        places = stored(corners + _winner(x, y, window, stride, offsets))
+        return y, stored(runs(tangent, places, 1).reshape(y.shape))
+    blocks, within = _blocks(tangent, window)
+    chosen = jnp.expand_dims(stored(winner), within) == _places(window, within, blocks.shape)
+    return y, stored(jnp.where(chosen, blocks, 0).sum(within))
+
+
+def _winner(x: jax.Array, y: jax.Array, window: Sizes, stride: Sizes, labels: Sequence[int]) -> jax.Array:
+    """The label of the first place in each window that holds its maximum, `y`."""
+    winner = jnp.full(y.shape, labels[-1], jnp.int32)
+    for label, part in reversed(list(zip(labels[:-1], _slices(x, window, stride)))):
+        winner = jnp.where(part == y, label, winner)
     return winner
 
 

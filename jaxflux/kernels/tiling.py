@@ -13,7 +13,9 @@ import math
 import numpy as np
 
 # In multiplications: what it costs to move one number of a patch, of the weight matrix, and out of its tile.
-_PATCH_COST, _WEIGHT_COST, _TILE_COST = 25, 100, 40
+_PATCH_COST, _WEIGHT_COST, _TILE_COST = 9, 36, 9
+# And to start on a run of neighbouring numbers.
+_RUN_COST = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,15 @@ class Tiling:
     batch: int
     channels_in: int
     channels_out: int
+    batch_is_inner: bool
+
+    @property
+    def run(self) -> int:
+        """How many pixels that are neighbours in the input are so in the patches too."""
+        last = self.axes[-1]
+        if self.batch_is_inner:
+            return last.tiles if last.step == 1 else 1
+        return len(last.offsets) if np.ptp(last.offsets) < len(last.offsets) else 1
 
     @property
     def selects(self) -> bool:
@@ -79,22 +90,25 @@ class Tiling:
         patches = self.batch * math.prod(axis.tiles for axis in self.axes)
         reordering = patches * outputs * _TILE_COST * (outputs > self.channels_out)
         taps = math.prod(axis.taps for axis in self.axes) * self.selects
-        weights = (
-            patch
-            * outputs
-            * (_WEIGHT_COST + taps + taps * _PATCH_COST // (self.channels_in * self.channels_out))
-        )
-        return patch * patches * (outputs + _PATCH_COST) + weights + reordering
+        run = self.run * (self.batch if self.batch_is_inner else self.channels_in)
+        # Of the three products, the weight's gradient fills whole vectors along the shorter of these.
+        fewer, more = sorted((patch, outputs))
+        products = (2 * patch * outputs + more * -(-fewer // 16) * 16) // 3
+        moving = patch * (_PATCH_COST + _RUN_COST // run)
+        return patches * (products + moving) + patch * outputs * (_WEIGHT_COST + taps // 3) + reordering
 
 
 @functools.lru_cache(1024)
-def cheapest_tiling(axes: tuple[Axis, ...], batch: int, channels_in: int, channels_out: int) -> Tiling:
+def cheapest_tiling(
+    axes: tuple[Axis, ...], batch: int, channels_in: int, channels_out: int, batch_is_inner: bool
+) -> Tiling:
     def options(axis: Axis) -> list[Axis]:
         # A spread-out input repeats only after so many outputs.
         period = axis.spread // math.gcd(axis.spread, axis.stride)
         return [dataclasses.replace(axis, tile=period * size) for size in (1, 2, 3, 4, 6, 8)]
 
     tilings = (
-        Tiling(choice, batch, channels_in, channels_out) for choice in itertools.product(*map(options, axes))
+        Tiling(choice, batch, channels_in, channels_out, batch_is_inner)
+        for choice in itertools.product(*map(options, axes))
     )
     return min(tilings, key=lambda tiling: tiling.cost)

@@ -85,11 +85,16 @@ def dot_product_attention(
     if bias is not None:
         logits += _spread("bias", bias, logits.shape).astype(logits.dtype)
         mask = ~jnp.isneginf(logits) if mask is None else mask & ~jnp.isneginf(logits)
-    if mask is None:
-        weights = jax.nn.softmax(logits)
-    else:
-        weights = jnp.where(mask, jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(logits.dtype).min)), 0)
-    weights = fdrop(weights.astype(scores.dtype))
+    if mask is not None:
+        logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
+    shares = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf)))
+    shares = shares if mask is None else jnp.where(mask, shares, 0)
+    total = shares.sum(-1, keepdims=True)
+    total = jnp.where(total == 0, 1, total)
+    weights = fdrop((shares / total).astype(scores.dtype))
+    if fdrop is identity and shares.dtype == scores.dtype:
+        # There are fewer outputs than weights to divide.
+        return kernels.merge_heads(kernels.matmul(shares, v) / total), weights
     return kernels.merge_heads(kernels.matmul(weights, v)), weights
 
 
@@ -174,6 +179,10 @@ class MultiHeadAttention(Layer):
                 )
         return sizes
 
+    @property
+    def batch_ndim(self) -> int:
+        return 3
+
     def setup(self, key: jax.Array, x: Any) -> Tree:
         examples = (x,) * 3 if isinstance(x, NoExample) else without_lengths(self._unpack(x)[0])
         q, k, v = map(input_size, _each(self.in_features, 3), examples)
@@ -197,9 +206,10 @@ class MultiHeadAttention(Layer):
             x = to_dtype(x, compute_dtype(params), keep_integers=False)
             return kernels.affine(x, params[name]["weight"], params[name]["bias"] if self.bias else None)
 
-        def drop(weights: jax.Array) -> jax.Array:
+        def dropout(weights: jax.Array) -> jax.Array:
             return Dropout(self.dropout_prob).apply({}, weights, training=training, key=key)[0]
 
+        drop = dropout if training and self.dropout_prob else identity
         q, k, v = map(project, _INPUTS, without_lengths(sequences))
         try:
             mask = self._mask(mask, sequences, q, k)

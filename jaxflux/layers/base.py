@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..activation_functions import identity
+from ..activation_functions import identity, treats_samples_apart
 from ..arrays import Tree, as_array, as_key, float_dtype, is_float, map_arrays
 from ..descriptions import Description, is_builtin
 from ..trees import STATE, FixedState, in_state
@@ -191,7 +191,14 @@ class Layer(Description):
     @property
     def mixes_samples(self) -> bool:
         """Whether, in training, one sample's output may depend on the others in its batch."""
-        return not is_builtin(self) or any(child.mixes_samples for child in self.children().values())
+        if not (is_builtin(self) and treats_samples_apart(getattr(self, "activation", identity))):
+            return True
+        return any(child.mixes_samples for child in self.children().values())
+
+    @property
+    def batch_ndim(self) -> int:
+        """The fewest axes of an output whose first is the batch. With fewer, it is one sample's."""
+        return 1
 
     def check_values(self, x: Any) -> None:
         """Refuses values that compiled code couldn't report, such as an index out of range. Skips tracers."""

@@ -160,6 +160,11 @@ class EmbeddingBag(_Table):
                 f"but is {self.reduction!r}"
             )
 
+    @property
+    def mixes_samples(self) -> bool:
+        # Offsets count from the start of the batch.
+        return True
+
     def check_values(self, x: Any) -> None:
         x = _with_offsets(x)
         self._check_indices(x[0] if type(x) is tuple else x)

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from .. import kernels
-from ..activation_functions import PER_SAMPLE, identity
+from ..activation_functions import ELEMENTWISE, PER_SAMPLE, identity, treats_samples_apart
 from ..arrays import Tree
-from ..descriptions import as_code, by_value, is_builtin
+from ..descriptions import as_code, by_value, is_builtin, public_name
 from ..trees import STATE
 from .base import Activation, Key, Layer, apply_inside, output_example
 from .padded import without_lengths
@@ -24,6 +24,13 @@ _place = contextvars.ContextVar[Place]("place", default=())
 recorded_outputs = contextvars.ContextVar[dict[Place, Any] | None]("recorded_outputs", default=None)
 # Marks the scopes in a traced program that name a layer; profiles and export read them.
 SCOPE_PREFIX = "layer:"
+
+# The library's other functions that treat each sample by itself.
+_BATCH_NDIM: dict[str | None, int] = {
+    **dict.fromkeys(("add", "multiply", "subtract"), 1),
+    **dict.fromkeys(("flatten", "last_step", "mean_over_time", "vcat"), 2),
+    "add_positions": 3,
+}
 
 
 class Function(Layer):
@@ -48,7 +55,12 @@ class Function(Layer):
 
     @property
     def mixes_samples(self) -> bool:
-        return not (by_value(self.function) in PER_SAMPLE or self.passes_on)
+        return not (treats_samples_apart(self.function) or public_name(self.function) in _BATCH_NDIM)
+
+    @property
+    def batch_ndim(self) -> int:
+        over_features = by_value(self.function) in PER_SAMPLE - ELEMENTWISE
+        return 2 if over_features else _BATCH_NDIM.get(public_name(self.function), 1)
 
     @property
     def passes_on(self) -> bool:

@@ -126,6 +126,10 @@ class _Recurrent(Layer):
     def mixes_samples(self) -> bool:
         return super().mixes_samples or self._cell.mixes_samples
 
+    @property
+    def batch_ndim(self) -> int:
+        return 3
+
 
 class Recurrence(_Recurrent):
     """Runs any cell along a sequence: `y[:, t], state = cell((x[:, t], state))`.

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree, is_float, on_host
+from ..kernels import all_finite
 from ..layers.padded import aligned
 
 # Big arrays are read in pieces of this many numbers, so that a check allocates next to nothing.
 _PIECE = 2**18
 
-_all_finite = jax.jit(lambda array: jnp.isfinite(array).all())
+_all_finite = jax.jit(all_finite)
 
 
 def pieces(array: Any) -> Iterator[slice]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ..arrays import Tree, signature
@@ -22,7 +21,9 @@ from .progress import ProgressBar
 from .resuming import describe, resume, to_cursor
 from .run import STOP, DivergenceError, Run
 
-_SECONDS_BETWEEN_LOOKS = 0.15
+_SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 1.0
+# A dispatch takes fresh memory for the state and the activations, which costs as much as a few steps.
+_WORTH_A_DISPATCH = 64
 # A stretch may grow only so much, as the one before may have held no validation.
 _GROWTH = 8
 
@@ -123,6 +124,7 @@ class Engine:
 
     def _run_stretch(self, stretch: Stretch) -> None:
         batches, first, end = stretch
+        batches = self.placement.adopt(batches)
         while first < end and not self.state.stopped:
             pace = self._dispatcher(batches, self.state.learner).pace
             steps = min(pace.steps, end - first)
@@ -133,7 +135,10 @@ class Engine:
             if not self._advance(batches, first, steps):
                 raise self._divergence(batches, first, steps)
             taken = self.state.step - before.step
-            affordable = taken * _SECONDS_BETWEEN_LOOKS / (time.perf_counter() - started)
+            rate = taken / (time.perf_counter() - started)
+            affordable = np.clip(
+                _WORTH_A_DISPATCH, rate * _SECONDS_BETWEEN_LOOKS, rate * _MOST_SECONDS_BETWEEN_LOOKS
+            )
             pace.steps = max(1, int(min(affordable, max(pace.steps, _GROWTH * taken))))
             first += taken
             self._look_in(self.state.epoch > before.epoch and self.state.position == 0)
@@ -157,14 +162,14 @@ class Engine:
         learner, epoch, step, position, _ = self.state
         stretch = np.array([step, first, first + steps]).astype(np.int32)
         learner, *report = self._dispatcher(batches, learner)(learner, batches, self.job.validation, stretch)
-        records, status = self.placement.local(report)
-        taken, finite, stopped = np.asarray(status).tolist()
+        records, status = self.placement.fetch(report)
+        taken, finite, stopped = status.tolist()
         if not finite:
             return False
         epochs, position = 0, position + taken
         if self.closes_in_loop:
             epochs, position = divmod(position, batches.count + batches.has_last)
-            self.history.write(epoch, {name: np.asarray(values)[:epochs] for name, values in records.items()})
+            self.history.write(epoch, {name: values[:epochs] for name, values in records.items()})
         self.state = _State(learner, epoch + epochs, step + taken, position, bool(stopped))
         return True
 
@@ -196,7 +201,7 @@ class Engine:
         elif self.job.validate_on_host is not None:
             scores = self.placement.put(self.job.validate_on_host(self.placement.local(learner.params)))
         learner, record = self._call(compiled.close_epoch, (), learner, scores)
-        record, control = jax.device_get(self.placement.local((record, learner.control)))
+        record, control = self.placement.fetch((record, learner.control))
         self.history.write(epoch, {name: value[None] for name, value in record.items()})
         self.state = _State(learner, epoch + 1, step, 0, bool(np.all(self.loop.control.has_stopped(control))))
         self._look_in(True)

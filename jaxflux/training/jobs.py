@@ -15,11 +15,13 @@ from ..layers import Layer
 from ..trees import cast
 from .class_weights import class_weights_for
 from .control import Control, check_count
+from .cores import place_members_on_cores, place_on_cores
 from .engine import Job
 from .feeds import fits, is_one_batch, open_feed, read
 from .freezing import assign_roles
 from .logits import train_on_logits
 from .loop import Loop
+from .packing import tall_weights
 from .placement import Placement
 from .prediction import predict, predict_set, rows_at_once, whole_batches
 from .readers import Pairs
@@ -62,12 +64,20 @@ def supervised_job(
     sample = lambda: model(params, jax.tree.map(lambda a: a[:_SAMPLE_ROWS], reader.inputs))
     body, stable_loss, activation = train_on_logits(model, loss, sample)
 
+    has_members = np.ndim(seed) > 0
+    in_turn = has_members and _members_take_turns(params, placement)
+    if np.size(seed) > 1:
+        on_cores = place_members_on_cores(placement, body, params, feed.example[0], len(seed), in_turn)
+    else:
+        may_share = is_mean_over_samples(loss) and microbatch is None and not has_members
+        on_cores = place_on_cores(placement, body, params, feed.example[0], may_share)
+    cores = 1 if has_members else on_cores.cores
     slice_rows = recompute_rows = None
     if microbatch is not None:
         check_count("microbatch", microbatch, 1)
         slice_rows, recompute_rows = (microbatch, None) if is_mean_over_samples(loss) else (None, microbatch)
-    elif placement.platform == "cpu" and len(placement.ids) < 2 and is_mean_over_samples(loss):
-        slice_rows = cache_sized_rows(body, params, feed.example[0])
+    elif placement.is_one_cpu and is_mean_over_samples(loss):
+        slice_rows = cache_sized_rows(body, params, feed.example[0], cores)
     weights = None
     if class_weights is not None:
         weights = class_weights_for(class_weights, reader.loss, reader.output, feed.example[1], feed.arrays)
@@ -78,21 +88,22 @@ def supervised_job(
         validator = Validator(objective, activation, name_metrics(metrics, loss))
         validation = list(validation) if isinstance(validation, Iterator) else validation
         watched = next(iter(whole_batches(validation)), None) if is_placeable(validation) else None
-        validator, in_loop = _validation_in_loop(validator, validation, reader, placement)
+        validator, in_loop = _validation_in_loop(validator, validation, reader, on_cores, cores)
         if in_loop is None:
-            on_host = _validation_on_host(validator, validation, reader, np.ndim(seed) > 0)
+            on_host = _validation_on_host(validator, validation, reader, has_members)
     roles = assign_roles(params, frozen, model)
     control = Control(patience, plateau)
     loop = Loop(
         objective,
         optimizer,
         roles,
-        placement,
+        on_cores,
         control,
         validator,
         slice_rows,
-        has_members=np.ndim(seed) > 0,
-        in_turn=np.ndim(seed) > 0 and _members_take_turns(params, placement),
+        tall_weights(model, params) if placement.is_one_cpu else (),
+        has_members=has_members,
+        in_turn=in_turn,
     )
     return Job(loop, feed, epochs, seed, None, in_loop, on_host, watched)
 
@@ -109,7 +120,7 @@ def is_placeable(data: Any) -> bool:
 
 
 def _validation_in_loop(
-    validator: Validator, validation: Any, reader: Pairs, placement: Placement
+    validator: Validator, validation: Any, reader: Pairs, placement: Placement, cores: int
 ) -> tuple[Validator, Tree]:
     """The validator and its data on the device; no data if the set or a metric can't go into the loop."""
     if not (is_one_batch(validation) or isinstance(validation, DataLoader)) or not fits(
@@ -123,14 +134,14 @@ def _validation_in_loop(
     if rows is not None:
         if total > _SLICES_IN_LOOP * rows:
             return validator, None
-        validator = dataclasses.replace(validator, rows=even_rows(total, rows))
+        validator = dataclasses.replace(validator, rows=even_rows(-(-total // cores), rows))
     if not is_builtin(validator.metrics):
         try:
             jax.eval_shape(validator.__call__, reader.params, batch)
         except Exception:
             # Such as NumPy's or scikit-learn's. A metric that is at fault fails again on the host.
             return validator, None
-    return validator, placement.put(batch)
+    return dataclasses.replace(validator, cores=cores), placement.put(batch)
 
 
 def _validation_on_host(validator: Validator, validation: Any, reader: Pairs, has_members: bool) -> Any:

@@ -14,11 +14,13 @@ from jax import lax
 
 from ..arrays import Tree
 from ..descriptions import Description
+from ..kernels import all_finite
 from .batches import Batches
 from .control import Control
 from .freezing import FROZEN
 from .packing import Packing, initial_state
 from .placement import Placement
+from .sharing import AXIS, join_shares, own_window
 from .step import blend, evaluate_objective, take_step
 
 # A dispatch records at most this many epochs, and about this many numbers.
@@ -50,10 +52,17 @@ class Loop(Description):
     control: Control
     validate: Any = None
     slice_rows: int | None = None
+    # The places, among the parameters, of matrices that are held transposed.
+    tall: tuple[int, ...] = ()
     has_metrics: bool = False
     has_members: bool = False
     # Whether members take each step one after another, or all in the same operations.
     in_turn: bool = False
+
+    @property
+    def shares_members(self) -> bool:
+        """Whether each core takes its own members, in place of its own rows."""
+        return self.has_members and self.placement.cores > 1
 
     def each_member(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` of one member's arrays, as a function of all members'."""
@@ -88,7 +97,8 @@ def begin(loop: Loop, params: Tree, seed: Any, rate: Any, batch: Any) -> Learner
         )
         # A weakly typed array would come back from the loop as another type, and compile it again.
         return jax.tree.map(
-            lambda a: lax.convert_element_type(a, a.dtype) if a.weak_type else a, _as_arrays(learner)
+            lambda a: lax.convert_element_type(a, a.dtype) if jax.typeof(a).weak_type else a,
+            _as_arrays(learner),
         )
 
     return loop.placement.replicate(loop.each_member(one)(params, seed, rate))
@@ -142,7 +152,10 @@ def _unless_stopped(loop: Loop, before: Learner, after: Learner) -> Learner:
 
 
 def all_stopped(loop: Loop, learner: Learner) -> Any:
-    return jnp.all(loop.control.has_stopped(learner.control))
+    stopped = jnp.all(loop.control.has_stopped(learner.control))
+    if loop.shares_members and loop.control.patience is not None:
+        return lax.pmin(jnp.int32(stopped), AXIS) > 0
+    return stopped
 
 
 def advance(
@@ -153,11 +166,30 @@ def advance(
     If `closes`, it also ends each epoch. It gives the learner, those epochs' records, and
     `(steps taken, all finite, stopped)`.
     """
+    if not loop.shares_members:
+        return _advance(loop, closes, learner, batches, validation, stretch, 0)
+    cores, members = loop.placement.cores, len(learner.seed)
+    window = own_window(members, cores)
+    own, records, status = _advance(
+        loop, closes, window.cut(learner), batches, validation, stretch, window.first
+    )
+    return join_shares(own, members, cores), join_shares(records, members, cores, axis=1), status
+
+
+def _advance(
+    loop: Loop,
+    closes: bool,
+    learner: Learner,
+    batches: Batches,
+    validation: Any,
+    stretch: jax.Array,
+    first_member: Any,
+) -> tuple[Learner, dict[str, Any], jax.Array]:
     sample = jax.tree.map(lambda a: a[0], learner) if loop.has_members else learner
-    packing = Packing(sample.params, loop.roles, loop.rule(sample.rate), join=True)
+    packing = Packing(sample.params, loop.roles, loop.rule(sample.rate), join=True, tall=loop.tall)
     first, end = stretch[1], stretch[2]
     per_epoch = batches.count + batches.has_last
-    each, members = loop.each_member, jnp.arange(len(learner.seed)) if loop.has_members else 0
+    each, members = loop.each_member, first_member + jnp.arange(len(learner.seed)) if loop.has_members else 0
 
     def step(learner: Learner, batch: Any, number: Any) -> Learner:
         live, opt_state, outcome = take_step(
@@ -168,6 +200,7 @@ def advance(
             loop.placement.split(batch),
             _key(learner.seed, stretch[0] + number - first),
             slice_rows=loop.slice_rows,
+            cores=1 if loop.has_members else loop.placement.cores,
             scale=learner.control.get("scale"),
         )
         means, weight = blend(learner.means, learner.weight, outcome.figures, outcome.weight)
@@ -223,7 +256,7 @@ def advance(
     def unpack(packed: Learner, before: Learner) -> Learner:
         params = packing.unpack(*packed.params)
         changing = [leaf for leaf, role in zip(jax.tree.leaves(params), loop.roles) if role != FROZEN]
-        checks = [jnp.isfinite(array).all() for array in (packed.means["loss"], *changing)]
+        checks = [all_finite(array) for array in (packed.means["loss"], *changing)]
         opt_state = packing.unpack_state(packed.opt_state, before.opt_state)
         return packed._replace(
             params=params, opt_state=opt_state, finite=packed.finite & jnp.stack(checks).all()

@@ -1,6 +1,7 @@
 """How the loop holds parameters: those that learn apart from the rest, and small ones in one vector."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from ..arrays import Tree
+from ..kernels import is_tall
+from ..layers import Dense, Layer
+from ..layers.nesting import Container
 from ..optimisers import Optimiser
 from .freezing import FROZEN, LEARNS, mark_fixed_statistics
 
@@ -15,13 +19,31 @@ from .freezing import FROZEN, LEARNS, mark_fixed_statistics
 _SMALL_ARRAY = 1024
 # Joining more than this many takes XLA long to compile.
 _MOST_JOINED = 8
-# XLA vectorises an update along the last axis, so an array with a short one is held flat.
-_SHORT_AXIS = 32
 
 
 def initial_state(optimizer: Any, params: Tree) -> Tree:
     """The optimiser's state for the whole tree, so that it stays valid when other layers are frozen."""
     return optimizer.init(jax.tree.map(lambda leaf: leaf.astype(_float_dtype(leaf)), params))
+
+
+def _updates_faster_flat(shape: tuple[int, ...]) -> bool:
+    """XLA vectorises along the last axis, and is slow on a short one and on what its vectors leave over."""
+    return len(shape) > 1 and (shape[-1] <= 32 or (shape[-1] % 16 > 0 and shape[-1] < 256))
+
+
+def tall_weights(model: Layer, params: Tree) -> tuple[int, ...]:
+    """The places, among the leaves, of the Dense weights that a CPU works on faster transposed."""
+
+    def find(layer: Layer, places: Tree) -> Iterator[int]:
+        if type(layer) is Dense:
+            yield places["weight"]
+        elif isinstance(layer, Container):
+            for name, child in layer.children().items():
+                yield from find(child, places[name])
+
+    leaves, structure = jax.tree.flatten(params)
+    places = find(model, jax.tree.unflatten(structure, range(len(leaves))))
+    return tuple(place for place in places if is_tall(leaves[place].shape))
 
 
 def _float_dtype(leaf: Any) -> Any:
@@ -35,7 +57,9 @@ class Packing:
     as it may hold a mask or a norm for each array.
     """
 
-    def __init__(self, params: Tree, roles: tuple[str, ...], optimizer: Any, *, join: bool) -> None:
+    def __init__(
+        self, params: Tree, roles: tuple[str, ...], optimizer: Any, *, join: bool, tall: tuple[int, ...] = ()
+    ) -> None:
         self._leaves, self._structure = jax.tree.flatten(jax.tree.map(jax.typeof, params))
         self._marked = jax.tree.structure(mark_fixed_statistics(params, roles))
         self._roles = roles
@@ -46,6 +70,7 @@ class Packing:
         self._flat = join and self._direct
         self._joined = small[:_MOST_JOINED] if self._flat and len(small) > 1 else []
         self._single = [i for i in live if i not in self._joined]
+        self._tall = set(tall) if self._flat else set()
         self._rest = [i for i, role in enumerate(roles) if role != LEARNS]
         if self._direct:
             # In the state for a single array of this shape, such arrays stand where parameter trees go.
@@ -54,18 +79,17 @@ class Packing:
 
     def pack(self, params: Tree) -> tuple[list[Any], list[Any]]:
         leaves = jax.tree.leaves(params)
-        live = [
-            leaves[i].ravel() if self._flat and leaves[i].shape[-1:] <= (_SHORT_AXIS,) else leaves[i]
-            for i in self._single
-        ]
+        live = [leaves[i].T if i in self._tall else leaves[i] for i in self._single]
+        live = [a.ravel() if self._flat and _updates_faster_flat(a.shape) else a for a in live]
         if self._joined:
             live.append(jnp.concatenate([leaves[i].ravel() for i in self._joined]))
         return live, [leaves[i] for i in self._rest]
 
     def unpack(self, live: list[Any], rest: list[Any], *, marked: bool = False) -> Tree:
-        leaves = {i: array.reshape(self._leaves[i].shape) for i, array in zip(self._single, live)} | dict(
-            zip(self._rest, rest)
-        )
+        leaves = dict(zip(self._rest, rest))
+        for i, array in zip(self._single, live):
+            shape = self._leaves[i].shape
+            leaves[i] = array.reshape(shape[::-1]).T if i in self._tall else array.reshape(shape)
         if self._joined:
             shapes = [self._leaves[i] for i in self._joined]
             parts = jnp.split(live[-1], list(itertools.accumulate(shape.size for shape in shapes[:-1])))

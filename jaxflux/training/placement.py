@@ -1,6 +1,7 @@
 """Where a job runs: on one device, or with each batch split over several, on one host or many."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..arrays import Tree
 from ..descriptions import Description
-from ..kernels import default_platform
+from ..kernels import default_platform, jit_program, tuned_for_cpu
 
 _HOST_DATA_LIMIT = 2**30
 
@@ -47,6 +48,15 @@ class Placement(Description):
         return [by_id[id_] for id_ in self.ids]
 
     @property
+    def is_one_cpu(self) -> bool:
+        return self.platform == "cpu" and len(self.ids) < 2
+
+    @property
+    def cores(self) -> int:
+        """Among how many CPU cores the step itself must share out the rows."""
+        return 1
+
+    @property
     def spans_hosts(self) -> bool:
         return len(self.ids) > 1 and len({device.process_index for device in self.devices}) > 1
 
@@ -77,6 +87,10 @@ class Placement(Description):
             return jax.device_put(tree, self._sharding() if len(self.ids) > 1 else self.devices[0])
         return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
 
+    def adopt(self, tree: Tree) -> Tree:
+        """`tree`, which a feed has placed, as a program takes it."""
+        return tree
+
     def split(self, batch: Tree) -> Tree:
         """In a traced program: gives each device its share of the rows."""
         if len(self.ids) < 2:
@@ -91,6 +105,18 @@ class Placement(Description):
     def local(self, tree: Tree) -> Tree:
         """This host's copy of what `put` or `replicate` spread."""
         return tree if len(self.ids) < 2 else jax.tree.map(lambda a: a.addressable_data(0), tree)
+
+    def fetch(self, tree: Tree) -> Tree:
+        """`local`, as NumPy arrays."""
+        return jax.tree.map(np.asarray, self.local(tree))
+
+    def trace(self, function: Callable[..., Any], *args: Any) -> tuple[Any, Tree]:
+        """The trace of `function`, in the kernels that suit these devices, and its outputs' shapes."""
+        with tuned_for_cpu(self.is_one_cpu):
+            return jax.make_jaxpr(function, return_shape=True)(*args)
+
+    def compile(self, jaxpr: Any) -> Callable[..., Any]:
+        return jit_program(jaxpr, self.platform, max(1, len(self.ids)))
 
     def agree(self, value: int) -> int:
         """The least of all hosts' values. Clocks differ, but every host must make the same calls."""

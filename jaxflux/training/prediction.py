@@ -37,11 +37,7 @@ def rows_at_once(model: Layer, params: Tree, x: Any, platform: str) -> int | Non
         return None
     dtype = compute_dtype(params)
     pick = lambda rows: model.convert(jax.tree.map(lambda array: array[rows], x), dtype)
-    try:
-        numbers = numbers_per_row(model, params, pick(slice(1)))
-    except (TypeError, ValueError):
-        # The first axis may be one vector's features. Run whole, a real fault shows with the real shape.
-        return None
+    numbers = numbers_per_row(model, params, pick(slice(1)))
     if numbers is None:
         return None
     rows = max(_FEW_ROWS, (_CPU_NUMBERS if platform == "cpu" else _ACCELERATOR_NUMBERS) // numbers)

@@ -18,7 +18,6 @@ from jax.extend import core
 
 from ..arrays import signature
 from ..descriptions import by_value, is_builtin
-from ..kernels import jit_program, tuned_for_cpu
 from .placement import Placement
 
 _CAPACITY = 64
@@ -54,16 +53,11 @@ def program(
         modes = jax.enable_x64.value, jax.default_matmul_precision.value
         key = function, by_value(settings), placement, signature(args), modes
     if key is None or (entry := _recall(key)) is None:
-        with tuned_for_cpu(placement.platform == "cpu" and len(placement.ids) < 2):
-            traced, shapes = jax.make_jaxpr(functools.partial(function, *settings), return_shape=True)(*args)
+        traced, shapes = placement.trace(functools.partial(function, *settings), *args)
         captured, structure = placement.put(list(traced.consts)), jax.tree.structure(shapes)
         key = key or (_fingerprint(traced.jaxpr), placement)
         known = _recall(key)
-        compiled = (
-            known.compiled
-            if known
-            else jit_program(traced.jaxpr, placement.platform, max(1, len(placement.ids)))
-        )
+        compiled = known.compiled if known else placement.compile(traced.jaxpr)
         entry = Program(compiled, captured, structure, known.pace if known else Pace())
         # A user's captured arrays may be large, so the cache doesn't keep them alive.
         _remember(key, entry if is_builtin(settings) else entry._replace(captured=[]))

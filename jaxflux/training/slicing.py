@@ -2,33 +2,49 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ..arrays import Tree, count_rows, signature
+from ..arrays import Tree, count_rows, from_signature, signature
 from ..descriptions import is_builtin
 from ..layers import Layer
 from ..layers.inspection import output_shapes
 
 
+class Window(NamedTuple):
+    """`size` neighbouring rows. `first` may be traced."""
+
+    first: Any
+    size: int
+
+    def cut(self, batch: Tree) -> Tree:
+        return jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, *self, allow_negative_indices=False), batch
+        )
+
+
 def scan_slices(
-    function: Callable[[Tree, Tree, Any], tuple[Tree, Tree]], carry: Tree, batch: Tree, rows: int
+    function: Callable[[Tree, Tree, Any], tuple[Tree, Tree]],
+    carry: Tree,
+    batch: Tree,
+    rows: int | None,
+    within: Window | None = None,
 ) -> tuple[Tree, Tree]:
     """Runs `function(carry, slice, number)`, which gives `(carry, outputs)`, and joins the outputs' rows."""
-    count, remainder = divmod(count_rows(batch), rows)
-    if count + bool(remainder) == 1:
-        return function(carry, batch, 0)
-
-    def body(carry: Tree, number: jax.Array) -> tuple[Tree, Tree]:
-        part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, number * rows, rows), batch)
-        return function(carry, part, number)
-
-    carry, stacked = jax.lax.scan(body, carry, jnp.arange(count))
+    first, total = within or Window(0, count_rows(batch))
+    rows = min(rows or total, total)
+    count, remainder = divmod(total, rows)
+    run = lambda carry, number, size=rows: function(
+        carry, Window(first + number * rows, size).cut(batch), number
+    )
+    if rows == total:
+        return run(carry, 0)
+    carry, stacked = jax.lax.scan(run, carry, jnp.arange(count))
     outputs = jax.tree.map(lambda a: a.reshape(count * rows, *a.shape[2:]), stacked)
     if remainder:
-        carry, last = function(carry, jax.tree.map(lambda a: a[count * rows :], batch), count)
+        carry, last = run(carry, count, remainder)
         outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, last)
     return carry, outputs
 
@@ -41,33 +57,47 @@ def even_rows(total: int, most: int) -> int:
 
 
 def numbers_per_row(model: Layer, params: Tree, x: Any) -> int | None:
-    """How many numbers one sample's input and layer outputs hold; None if outputs lack a row a sample."""
+    """How many numbers one sample's input and layer outputs hold.
+
+    None if the first axis isn't one of samples, but one sequence's time or one vector's features.
+    """
     measure = _measure if is_builtin(model) else _measure.__wrapped__
     structure, *leaves = signature(x)
-    return measure(model, signature(params), (structure, *[((_PROBE, *shape[1:]), t) for shape, t in leaves]))
-
-
-_PROBE = 13
+    probe = 13 if leaves[0][0][:1] != (13,) else 11
+    return measure(model, signature(params), (structure, *[((probe, *shape[1:]), t) for shape, t in leaves]))
 
 
 @functools.lru_cache(256)
 def _measure(model: Layer, *signatures: tuple[Any, ...]) -> int | None:
-    params, x = (
-        jax.tree.unflatten(s, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves]) for s, *leaves in signatures
-    )
-    outputs = output_shapes(model, params, x)
-    if any(y.shape[:1] != (_PROBE,) for y in jax.tree.leaves(outputs[()])):
+    params, x = map(from_signature, signatures)
+    try:
+        outputs = output_shapes(model, params, x)
+    except (TypeError, ValueError):
+        # Run whole, a real fault shows with the real shape.
         return None
-    return max(1, sum(a.size for a in jax.tree.leaves((x, list(outputs.values())))) // _PROBE)
+    rows = count_rows(x)
+    if any(y.shape[:1] != (rows,) for y in jax.tree.leaves(outputs[()])):
+        return None
+    for place, output in outputs.items():
+        # A user's layer needn't list its children.
+        layer = functools.reduce(lambda parent, name: parent.children().get(name, parent), place, model)
+        if any(y.ndim < layer.batch_ndim for y in jax.tree.leaves(output)[:1]):
+            return None
+    return max(1, sum(a.size for a in jax.tree.leaves((x, list(outputs.values())))) // rows)
+
+
+def rows_are_samples(model: Layer, params: Tree, x: Any) -> bool:
+    """Whether the rows of `x` may be trained on apart from each other."""
+    return not model.mixes_samples and numbers_per_row(model, params, x) is not None
 
 
 # What a slice of a big batch holds: 8 MB stays in a last-level cache between the forward and backward pass.
 _CACHE_NUMBERS = 2**21
 
 
-def cache_sized_rows(model: Layer, params: Tree, x: Any) -> int | None:
+def cache_sized_rows(model: Layer, params: Tree, x: Any, cores: int) -> int | None:
     """How many rows of a big batch to differentiate at a time on a CPU; None for all of them."""
-    total = count_rows(x)
+    total = -(-count_rows(x) // cores)
     # Each slice adds to the whole gradient, which must then fit the cache too.
     if (
         total < 512

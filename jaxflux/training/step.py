@@ -13,6 +13,7 @@ from ..layers.base import full_precision
 from ..optimisers.modifiers import Modifier
 from .freezing import assign_roles
 from .packing import Packing, initial_state
+from .sharing import AXIS, mean_over_cores, own_share
 from .slicing import scan_slices
 
 Objective = Callable[[Tree, Any, jax.Array], Any]
@@ -81,13 +82,17 @@ def take_step(
     key: jax.Array,
     *,
     slice_rows: int | None = None,
+    cores: int = 1,
     scale: Any = None,
 ) -> tuple[list[Any], Tree, Outcome]:
     """From `(live, rest, opt_state)` to the new `live` and `opt_state`, and what the objective found.
 
-    With `slice_rows`, the objective must be a weighted mean over rows. `scale` multiplies the update.
+    With `slice_rows` or `cores`, the objective must be a weighted mean over rows, and with `cores` the batch
+    `(x, y)` or `(x, y, weights)`. `scale` multiplies the update.
     """
     live, rest, opt_state = state
+    batch, window = (batch, None) if cores == 1 else own_share(batch, cores)
+    own = batch if window is None else window.cut(batch)
 
     def loss_of(live: list[Any], rest: list[Any], batch: Any, key: jax.Array) -> tuple[Any, Outcome]:
         step = evaluate_objective(objective, packing.unpack(live, rest, marked=True), batch, key)
@@ -96,7 +101,7 @@ def take_step(
 
     def gradient(live: list[Any]) -> tuple[list[Any], Outcome]:
         if slice_rows is None:
-            return jax.grad(loss_of, has_aux=True)(live, rest, batch, key)
+            return jax.grad(loss_of, has_aux=True)(live, rest, own, key)
 
         def add_slice(total: Any, part: Any, number: Any) -> tuple[Any, None]:
             mean, weight, rest = total
@@ -107,21 +112,26 @@ def take_step(
 
         nothing = jax.tree.map(jnp.zeros_like, live), {"loss": _as_figure(jnp.zeros((), live[0].dtype))}
         ((grads, figures), *others), _ = scan_slices(
-            add_slice, (nothing, jnp.float32(0), rest), batch, slice_rows
+            add_slice, (nothing, jnp.float32(0), rest), batch, slice_rows, window
         )
         return grads, Outcome(figures, *others)
 
+    def value_of(live: list[Any]) -> Any:
+        if cores == 1:
+            return loss_of(live, rest, batch, key)[0]
+        # All cores hold the same parameters, so only the gradient of their mean does anything.
+        loss, outcome = loss_of(jax.lax.pmean(live, AXIS), rest, own, key)
+        return mean_over_cores(loss, outcome.weight)[0]
+
     with full_precision():
         grads, outcome = gradient(live)
+        if cores > 1:
+            (grads, figures), weight = mean_over_cores((grads, outcome.figures), outcome.weight)
+            outcome = Outcome(figures, weight, outcome.rest)
         # For a complex number JAX gives the conjugate of the way uphill.
         grads = [jnp.conj(grad) for grad in grads]
         updates, new_state = packing.updates(
-            optimizer,
-            grads,
-            opt_state,
-            live,
-            outcome.figures["loss"],
-            lambda p: loss_of(p, rest, batch, key)[0],
+            optimizer, grads, opt_state, live, outcome.figures["loss"], value_of
         )
     if scale is not None:
         updates = [update * scale for update in updates]

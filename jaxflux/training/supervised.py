@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import losses
-from ..arrays import Tree
+from ..arrays import Tree, count_rows
 from ..descriptions import Description
 from ..kernels import activate
 from ..labels import accuracy
@@ -20,6 +20,7 @@ from ..layers.padded import aligned
 from ..trees import cast
 from .class_weights import ClassWeights
 from .logits import unwrap
+from .sharing import join_shares, own_window
 from .slicing import scan_slices
 from .step import Step
 
@@ -121,12 +122,14 @@ class Validator(Description):
     activation: Callable[..., Any]
     metrics: Metrics
     rows: int | None = None
+    cores: int = 1
 
     def __call__(self, params: Tree, validation: tuple[Any, ...]) -> dict[str, Any]:
         x, *truth = validation
         forward = lambda _, x, number: (None, self.objective.outputs(params, x, None)[0])
-        output = (forward(None, x, 0) if self.rows is None else scan_slices(forward, None, x, self.rows))[1]
-        return self.score(output, *truth)
+        total = count_rows(x)
+        _, own = scan_slices(forward, None, x, self.rows, own_window(total, self.cores))
+        return self.score(join_shares(own, total, self.cores), *truth)
 
     def score(self, output: Any, *truth: Any) -> dict[str, Any]:
         with full_precision():

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxflux as jf
 from jaxflux import kernels
-from jaxflux.kernels import patches
+from jaxflux.kernels import hints, patches
 
 
 def normal(*shapes):
@@ -119,8 +119,8 @@ def test_a_nan_reaches_the_maximum():
 
 @given(
     st.sampled_from([(), (1,), (5,), (70,), (3, 9)]),
-    st.sampled_from([1, 3, 40]),
-    st.sampled_from([1, 4, 33]),
+    st.sampled_from([1, 3, 40, 300]),
+    st.sampled_from([1, 4, 16, 33]),
     st.sampled_from([jf.relu, jf.softmax, jnp.cumsum]),
 )
 def test_dense(rows, inputs, outputs, activation):
@@ -210,3 +210,29 @@ def test_the_two_forms_differ():
                 MODELS["images"][0].init(0), *normal((3, 6, 6, 2))
             )
         assert ("conv_general_dilated" in str(trace)) != tuned
+
+
+@pytest.mark.parametrize("activation", [jf.relu, jf.sigmoid, jf.gelu, jnp.cos])
+@pytest.mark.parametrize(("batch", "stride"), [(1, 2), (5, 2), (5, 3)])
+def test_a_pool_goes_ahead_only_of_activations_that_keep_the_order(activation, batch, stride):
+    model = jf.Chain(jf.Conv((3, 2), 2, 3, activation, pad=1), jf.MaxPool((3, 3), stride=stride))
+    x, weight, bias = normal((batch, 14, 13, 2), (3, 2, 2, 3), (3,))
+    assert_same_derivatives(lambda x, w, b: model(({"weight": w, "bias": b}, {}), x), x, weight / 3, bias)
+
+
+@given(st.permutations(range(4)), st.sampled_from([1, 2, 9]))
+def test_transposed(axes, last):
+    [x], axes = normal((17, 11, 13, last)), tuple(axes)
+    y, pull_back = jax.vjp(jax.jit(lambda x: hints.transposed(x, axes)), x)
+    np.testing.assert_array_equal(y, x.transpose(axes))
+    np.testing.assert_array_equal(*pull_back(y), x)
+
+
+def test_a_model_and_its_gradient_can_be_serialised_by_jax():
+    model, [x] = (
+        jf.Chain(jf.Conv((5, 5), 1, 6, jf.relu), jf.flatten, jf.Dense(864, 40)),
+        normal((16, 16, 16, 1)),
+    )
+    gradient, params = jax.jit(jax.grad(lambda params, x: model(params, x).sum())), model.init(0)
+    exported = jax.export.deserialize(jax.export.export(gradient)(params, x).serialize())
+    jax.tree.map(np.testing.assert_array_equal, exported.call(params, x), gradient(params, x))

@@ -27,7 +27,7 @@ from training_kit import (
 )
 
 import jaxflux as jf
-from jaxflux.training import programs
+from jaxflux.training import placement, programs
 
 
 def fit(data=(X, Y), loss=jf.mse, model=LINE, optimizer=None, **options):
@@ -225,7 +225,7 @@ def test_metrics_averaged_over_batches(form, metric):
 
 def test_data_baked_into_the_program(monkeypatch):
     sizes = []
-    jit_program = programs.jit_program
+    jit_program = placement.jit_program
 
     def measuring(jaxpr, *args):
         sizes.append(len(str(jaxpr)))
@@ -234,7 +234,7 @@ def test_data_baked_into_the_program(monkeypatch):
     def program_size(rows):
         data = np.ones((rows, 1), "float32")
         with pytest.raises(ZeroDivisionError), monkeypatch.context() as patch:
-            patch.setattr(programs, "jit_program", measuring)
+            patch.setattr(placement, "jit_program", measuring)
             fit(jf.DataLoader((data, data), 100), model=jf.Dense(1, 1), callbacks=[lambda run: 1 / 0])
         assert not any(program.captured for program in list(programs._cache.values())[-2:])
         return sizes[-1]

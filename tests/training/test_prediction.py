@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from training_kit import CLASSES, LINE, STATEFUL, X, Y, assert_close, compilations, problem
+from training_kit import CLASSES, LINE, STATEFUL, X, Y, assert_close, compilations, plain_loop, problem
 
 import jaxflux as jf
+from jaxflux.training import prediction, slicing
 
 
 @given(st.integers(1, 200))
@@ -59,3 +60,16 @@ def test_evaluate_takes_batches_of_sequences_of_different_lengths():
     assert_close(
         jf.evaluate(LINE, params, batches, [jf.mse])["mse"], np.mean((np.asarray(LINE(params, X)) - Y) ** 2)
     )
+
+
+@pytest.mark.parametrize(
+    "layer", [jf.LSTM(2, 2), jf.GRU(2, 2), jf.MultiHeadAttention(2, nheads=1, return_weights=False)]
+)
+def test_one_long_sequence_is_never_cut_along_time(monkeypatch, layer):
+    monkeypatch.setattr(prediction, "_CPU_NUMBERS", 64)
+    monkeypatch.setattr(slicing, "_CACHE_NUMBERS", 1024)
+    model, x = jf.Chain(layer, jf.Dense(2, 2)), np.random.default_rng(0).normal(size=(600, 2)).astype("f")
+    params = model.init(0)
+    assert_close(jf.predict(model, params, x), model(params, x))
+    expected = plain_loop(model, params, jf.mse, [(x, x)], jf.Descent(1.0))[0]
+    assert_close(jf.train(model, params, jf.mse, (x, x), jf.Descent(1.0)).params, expected)
