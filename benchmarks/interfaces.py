@@ -62,7 +62,18 @@ def models() -> Iterator[Comparison]:
         for rows in 1, many:
             ours = functools.partial(jf.predict, job.model, params, x[:rows])
             theirs = functools.partial(lambda f, x: np.asarray(f(x)), jitted, x[:rows])
-            yield f"predict, {name}, a batch of {rows:,}", ours, "Linen, jitted", theirs
+            calls = 1000 if rows == 1 else 1
+            what = f"{rows:,} rows" if calls == 1 else f"one row, {calls:,} times"
+            yield (
+                f"predict, {name}, {what}",
+                _repeated(ours, calls),
+                "Linen, jitted",
+                _repeated(theirs, calls),
+            )
+
+
+def _repeated(call: Call, times: int) -> Call:
+    return lambda: len([call() for _ in range(times)])
 
 
 def loaders() -> Iterator[Comparison]:

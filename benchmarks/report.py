@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from .measuring import Result, find
 
 _JAX_PEERS = ["keras", "linen", "nnx", "equinox"]
-# Libraries draw different first weights, so a loss may stray from the median by this share of the first.
+# Libraries shuffle differently, and draw most layers their own way, so a loss may stray from the median
+# by this share of the first.
 _LOSS_SPREAD = 0.25
 
 

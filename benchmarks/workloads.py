@@ -50,6 +50,15 @@ class Workload:
         products = [_multiplications(*entry) for entry in self.layers()]
         return 2 * (3 * sum(products) - products[0])
 
+    def first_weights(self) -> dict[int, np.ndarray]:
+        """The `(in, out)` weight that each Dense layer starts from in every library, by position."""
+        rng, weights = np.random.default_rng(1), {}
+        for position, layer in enumerate(self.model):
+            if isinstance(layer, jf.Dense):
+                shape: Any = layer.in_features, layer.out_features
+                weights[position] = (2 * rng.random(shape, np.float32) - 1) * math.sqrt(6 / sum(shape))
+        return weights
+
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Random inputs with targets that can be learnt, so that a peer's loss shows whether it trained."""
         rng = np.random.default_rng(0)

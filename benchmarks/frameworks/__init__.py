@@ -25,7 +25,7 @@ FRAMEWORKS: dict[str, tuple[str, dict[str, Any]]] = {
 
 @dataclasses.dataclass
 class Trainer:
-    """`reset` draws new weights, `fit(epochs)` trains and waits, and `predict` is inference on an array."""
+    """`reset` starts afresh, `fit(epochs)` trains and waits, and `predict` is inference on an array."""
 
     reset: Callable[[], Any]
     fit: Callable[[int], Any]

@@ -67,6 +67,8 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer
     keys = jax.random.split(jax.random.key(0), len(layers))
     build = lambda: [_build(layer, before, key) for (layer, before, _), key in zip(layers, keys)]
     net, statistics = eqx.nn.make_with_state(build)()
+    for position, weight in job.first_weights().items():
+        net[position] = eqx.tree_at(lambda dense: dense.weight, net[position], jnp.array(weight.T))
     params, static = eqx.partition(net, eqx.is_inexact_array)
     start, structure = jax.tree.flatten((params, statistics, optimizer.init(params)))
 

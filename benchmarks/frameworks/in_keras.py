@@ -54,6 +54,9 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer
     for layer, before, _ in job.layers():
         output = _apply(layer, before, output)
     net = keras.Model(inputs, output)
+    dense = (layer for layer in net.layers if isinstance(layer, keras.layers.Dense))
+    for layer, weight in zip(dense, job.first_weights().values()):
+        layer.kernel.assign(weight)
     convolves = any(isinstance(layer, jf.Conv | jf.ConvTranspose) for layer in job.model)
     net.compile(
         (keras.optimizers.Adam if job.optimizer == "adam" else keras.optimizers.SGD)(job.rate),

@@ -57,6 +57,8 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer
     def start() -> Any:
         variables = net.init(jax.random.key(0), x[:2])
         params = variables.pop("params")
+        for number, weight in enumerate(job.first_weights().values()):
+            params[f"Dense_{number}"]["kernel"] = jax.numpy.array(weight)
         return params, variables, optimizer.init(params)
 
     def objective(params: Any, statistics: Any, x: jax.Array, y: jax.Array) -> Any:

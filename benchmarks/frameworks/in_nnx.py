@@ -56,6 +56,8 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer
             (_build(layer, before, rngs), getattr(layer, "activation", jf.identity))
             for layer, before, _ in layers
         ]
+        for position, weight in job.first_weights().items():
+            pairs[position][0].kernel = nnx.Param(jax.numpy.array(weight))
         net = nnx.Sequential(*(part for pair in pairs for part in pair))
         graph, state = nnx.split((net, nnx.Optimizer(net, rule, wrt=nnx.Param)))
         return jax.tree.flatten(state)

@@ -57,6 +57,8 @@ class Net(nn.Module):
     def __init__(self, job: Workload) -> None:
         super().__init__()
         self.parts = nn.ModuleList(_build(layer, before) for layer, before, _ in job.layers())
+        for position, weight in job.first_weights().items():
+            self.parts[position].weight.data.copy_(torch.from_numpy(weight.T))
         after = lambda layer: (
             getattr(layer, "activation", jf.identity) if isinstance(layer, jf.Layer) else layer
         )

@@ -34,7 +34,10 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer
 
     def reset() -> None:
         nonlocal params
-        params = jax.block_until_ready(job.model.init(0))
+        layers = list(job.model.init(0))
+        for position, weight in job.first_weights().items():
+            layers[position] |= {"weight": jnp.asarray(weight)}
+        params = jax.block_until_ready(tuple(layers))
 
     def fit(epochs: int) -> None:
         nonlocal params

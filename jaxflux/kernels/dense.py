@@ -21,7 +21,7 @@ from .layout import Activation, activate, add_bias
 _FEW_WEIGHTS, _FEW_INPUTS = 16, 4
 # A layer that is wider on both sides would spend more on transposing its weights than it gains.
 _NARROW = 128
-_VECTOR = 16
+_VECTOR, _WORTH_TWO_ROWS = 16, 2048
 
 
 def affine(
@@ -57,14 +57,28 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return RowsFirst(a.shape, b.shape, (*a.shape[:-1], b.shape[-1]))(a, b) if is_tuned(a, b) else a @ b
 
 
+def rows_times(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows @ matrix`. From JAX 0.12 on, a single row is a scalar loop, ten times as slow as two rows."""
+    is_single = matrix.ndim == 2 and rows.size == len(matrix) and matrix.size >= _WORTH_TWO_ROWS
+    if not (is_single and jax.__version_info__ >= (0, 12) and is_tuned(rows, matrix)):
+        return rows @ matrix
+    twice = stored(jnp.broadcast_to(rows.reshape(1, -1), (2, len(matrix))))
+    return stored(twice @ matrix)[0].reshape(*rows.shape[:-1], -1)
+
+
+def weigh(w: jax.Array, x: jax.Array) -> jax.Array:
+    """`w @ x`, where `x` has very many columns."""
+    return WeightFirst(x.shape, w.shape, (*w.shape[:-1], x.shape[-1]))(x, w)
+
+
 class RowsFirst(Bilinear):
     """`x` is `(rows, in)`: for weights larger than the activations, which then stay untransposed."""
 
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return stored(x) @ w
+        return rows_times(stored(x), w)
 
     def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
-        return stored(y) @ w.mT
+        return rows_times(stored(y), w.mT)
 
     def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
         x, y = stored(x), stored(y)
@@ -83,7 +97,7 @@ class FeaturesFirst(Bilinear):
         return _sum_of_rows(w.T, rearranged(x)) if len(x) <= _FEW_INPUTS else stored(w.T) @ x
 
     def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
-        return _sum_of_rows(w, y) if w.size <= _FEW_WEIGHTS else w @ stored(y)
+        return _sum_of_rows(w, y) if w.size <= _FEW_WEIGHTS else stored(w) @ stored(y)
 
     def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
         if len(x) * len(y) <= _FEW_WEIGHTS:
@@ -91,6 +105,20 @@ class FeaturesFirst(Bilinear):
         if len(x) < 2 * len(y) < 4 * len(x):
             return stored(x) @ stored(y).T
         return _turned_back(stored(y) @ x.T)
+
+
+class WeightFirst(Bilinear):
+    """`x` is `(in, columns)`, and `w` is `(out, in)`."""
+
+    def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        return w @ x
+
+    def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
+        return stored(w.mT) @ stored(y)
+
+    def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        # The right side is copied, so it had better be the smaller.
+        return stored(y) @ x.mT if y.shape[-2] >= x.shape[-2] else stored(x @ stored(y).mT).mT
 
 
 def _turned_back(gradient: jax.Array) -> jax.Array:

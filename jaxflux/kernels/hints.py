@@ -14,6 +14,8 @@ from jax.interpreters import ad, batching, mlir
 
 # For a smaller array, one more operation costs more than a slow loop does.
 _WORTH_A_PASS = 2048
+# Places in an array are int32. This leaves room for padding.
+MOST_INDEXED = 2**28
 
 
 def stored(array: Any) -> Any:
@@ -65,13 +67,15 @@ def gradient_transposed(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 def transposed(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """A transpose between two reshapes, carried out by itself, as its gradient is."""
     moved = [axis for axis in axes if array.shape[axis] > 1]
-    if array.size < _WORTH_A_PASS or moved == sorted(moved):
+    if not _WORTH_A_PASS <= array.size <= MOST_INDEXED or moved == sorted(moved):
         return array.transpose(axes)
     return _transposed.bind(jnp.asarray(array), axes=axes)
 
 
 def runs(array: jax.Array, starts: jax.Array | np.ndarray, length: int) -> jax.Array:
     """The `length` numbers from each of `starts`, which are places in the flattened array."""
+    if array.size >= 2**31:
+        raise ValueError(f"an array of shape {array.shape} has too many numbers: use a smaller batch")
     starts = jnp.asarray(starts, "int32").reshape(-1, 1)
     axes = lax.GatherDimensionNumbers((1,), (), (0,))
     return stored(lax.gather(stored(array.ravel()), starts, axes, (length,), mode="promise_in_bounds"))

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .bilinear import Bilinear
-from .dense import matmul
+from . import winograd
+from .dense import matmul, weigh
 from .hints import gradient_stored, gradient_transposed, runs, stored
 from .tiling import Axis, Tiling
 
@@ -37,11 +37,13 @@ class Patches:
         return self.tiling.batch_is_inner
 
     def correlate(self, x: jax.Array, weight: jax.Array) -> jax.Array:
-        matrix = stored(self._matrix(weight))
+        matrix = stored(winograd.matrices(weight[0]) if self.tiling.winograd else self._matrix(weight))
 
         def band(x: jax.Array) -> jax.Array:
             patches = self._gather(x)
-            return _weigh(matrix, patches) if self.batch_is_inner else matmul(patches, matrix)
+            if self.tiling.winograd:
+                return winograd.product(matrix, patches)
+            return weigh(matrix, patches) if self.batch_is_inner else matmul(patches, matrix)
 
         bands = self._bands(x)
         y = (
@@ -126,23 +128,6 @@ class Patches:
         y = gradient_transposed(y.reshape([split[i] for i in order]), tuple(np.argsort(order).tolist()))
         y = y.reshape(groups, outer, -1, *(axis.tiles * axis.tile for axis in self.axes[1:]), inner)
         return y[(..., *(slice(axis.outputs) for axis in self.axes), slice(None))]
-
-
-class _Weighing(Bilinear):
-    """`w @ x`, where `x` is much the larger."""
-
-    def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return w @ x
-
-    def input_gradient(self, w: jax.Array, y: jax.Array) -> jax.Array:
-        return stored(w.mT) @ stored(y)
-
-    def weight_gradient(self, x: jax.Array, y: jax.Array) -> jax.Array:
-        return stored(y) @ x.mT if y.shape[-2] >= x.shape[-2] else stored(x @ stored(y).mT).mT
-
-
-def _weigh(matrix: jax.Array, patches: jax.Array) -> jax.Array:
-    return _Weighing(patches.shape, matrix.shape, (*matrix.shape[:-1], patches.shape[-1]))(patches, matrix)
 
 
 def _batched(groups: int) -> tuple[int, ...]:

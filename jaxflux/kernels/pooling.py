@@ -12,7 +12,7 @@ from jax import lax
 
 from .choice import is_tuned
 from .convolution import Padding, Sizes
-from .hints import runs, stored
+from .hints import MOST_INDEXED, runs, stored
 from .layout import batch_goes_inward, turn
 from .origins import origin_of
 
@@ -46,7 +46,7 @@ def mean_pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding) -> jax.A
 
 
 def _is_tuned(x: jax.Array, window: Sizes, stride: Sizes) -> bool:
-    return is_tuned(x) and (window == stride or math.prod(window) <= _MOST_SLICES)
+    return is_tuned(x) and x.size <= MOST_INDEXED and (window == stride or math.prod(window) <= _MOST_SLICES)
 
 
 def _in_layout(

@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ..arrays import Tree
 from .choice import is_tuned
-from .dense import affine
+from .dense import affine, rows_times
 from .hints import rearranged, stored
 
 # (other parameters, state, hidden state @ weight, this step's inputs) to (state, output)
@@ -37,13 +37,13 @@ def _times_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax
 
 def _scan(step: Step, weight: jax.Array, others: Tree, state: Tree, inputs: Tree, nudges: Any) -> Any:
     tuned, is_batch = is_tuned(weight), _hidden(state).size > len(weight)
-    transposed = rearranged(weight.T) if tuned and is_batch else weight.T
+    times = functools.partial(_times, transposed=rearranged(weight.T)) if tuned and is_batch else rows_times
 
     def advance(state: Tree, now: Tree) -> tuple[Tree, Any]:
         inputs, nudge = now
         # Fused with the cut that takes them, the gates would be a scalar loop.
         inputs = stored(inputs) if tuned and nudge is None else inputs
-        recurrent = _times(_hidden(state), weight, transposed)
+        recurrent = times(_hidden(state), weight)
         new_state, output = step(others, state, recurrent if nudge is None else recurrent + nudge, inputs)
         return new_state, (output, _hidden(state))
 

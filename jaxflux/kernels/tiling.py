@@ -14,8 +14,8 @@ import numpy as np
 
 # In multiplications: what it costs to move one number of a patch, of the weight matrix, and out of its tile.
 _PATCH_COST, _WEIGHT_COST, _TILE_COST = 9, 36, 9
-# And to start on a run of neighbouring numbers.
-_RUN_COST = 100
+# And to start on a run of neighbouring numbers, and to take one through a transform of Winograd's.
+_RUN_COST, _TRANSFORM_COST = 100, 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Tiling:
     channels_in: int
     channels_out: int
     batch_is_inner: bool
+    winograd: bool = False
 
     @property
     def run(self) -> int:
@@ -88,27 +89,34 @@ class Tiling:
         patch = self.channels_in * math.prod(len(axis.offsets) for axis in self.axes)
         outputs = self.channels_out * math.prod(axis.tile for axis in self.axes)
         patches = self.batch * math.prod(axis.tiles for axis in self.axes)
-        reordering = patches * outputs * _TILE_COST * (outputs > self.channels_out)
-        taps = math.prod(axis.taps for axis in self.axes) * self.selects
         run = self.run * (self.batch if self.batch_is_inner else self.channels_in)
+        moving = patch * (_PATCH_COST + _RUN_COST // run) + outputs * _TILE_COST * (
+            outputs > self.channels_out
+        )
+        if self.winograd:
+            # Its 16 small products run at four fifths of the speed of one large one.
+            weights, transformed = patch * self.channels_out, patch + 16 * self.channels_out
+            products = 5 * weights // 4 + transformed * _TRANSFORM_COST
+            return patches * (products + moving) + 3 * weights * _WEIGHT_COST
         # Of the three products, the weight's gradient fills whole vectors along the shorter of these.
         fewer, more = sorted((patch, outputs))
         products = (2 * patch * outputs + more * -(-fewer // 16) * 16) // 3
-        moving = patch * (_PATCH_COST + _RUN_COST // run)
-        return patches * (products + moving) + patch * outputs * (_WEIGHT_COST + taps // 3) + reordering
+        taps = math.prod(axis.taps for axis in self.axes) * self.selects
+        return patches * (products + moving) + patch * outputs * (_WEIGHT_COST + taps // 3)
 
 
 @functools.lru_cache(1024)
 def cheapest_tiling(
-    axes: tuple[Axis, ...], batch: int, channels_in: int, channels_out: int, batch_is_inner: bool
+    axes: tuple[Axis, ...], batch: int, channels_in: int, channels_out: int, batch_is_inner: bool, groups: int
 ) -> Tiling:
     def options(axis: Axis) -> list[Axis]:
         # A spread-out input repeats only after so many outputs.
         period = axis.spread // math.gcd(axis.spread, axis.stride)
         return [dataclasses.replace(axis, tile=period * size) for size in (1, 2, 3, 4, 6, 8)]
 
-    tilings = (
-        Tiling(choice, batch, channels_in, channels_out, batch_is_inner)
-        for choice in itertools.product(*map(options, axes))
-    )
+    sizes = batch, channels_in, channels_out, batch_is_inner
+    tilings = [Tiling(choice, *sizes) for choice in itertools.product(*map(options, axes))]
+    is_plain_3x3 = [(a.taps, a.stride, a.dilation, a.spread) for a in axes] == [(3, 1, 1, 1)] * 2
+    if is_plain_3x3 and batch_is_inner and groups == 1:
+        tilings.append(Tiling(tuple(dataclasses.replace(a, tile=2) for a in axes), *sizes, winograd=True))
     return min(tilings, key=lambda tiling: tiling.cost)

@@ -21,7 +21,7 @@ from .progress import ProgressBar
 from .resuming import describe, resume, to_cursor
 from .run import STOP, DivergenceError, Run
 
-_SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 1.0
+_SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 0.7
 # A dispatch takes fresh memory for the state and the activations, which costs as much as a few steps.
 _WORTH_A_DISPATCH = 64
 # A stretch may grow only so much, as the one before may have held no validation.

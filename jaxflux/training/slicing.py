@@ -91,21 +91,22 @@ def rows_are_samples(model: Layer, params: Tree, x: Any) -> bool:
     return not model.mixes_samples and numbers_per_row(model, params, x) is not None
 
 
-# What a slice of a big batch holds: 8 MB stays in a last-level cache between the forward and backward pass.
-_CACHE_NUMBERS = 2**21
+# What a slice of a big batch holds, to stay in cache between the forward and the backward pass: 8 MB for
+# threads that work on it together, and 2 MB on each core that has its own.
+_CACHE_NUMBERS, _CORE_NUMBERS = 2**21, 2**19
 
 
 def cache_sized_rows(model: Layer, params: Tree, x: Any, cores: int) -> int | None:
-    """How many rows of a big batch to differentiate at a time on a CPU; None for all of them."""
+    """How many rows of a big batch each of so many CPU cores differentiates at a time; None for all."""
     total = -(-count_rows(x) // cores)
-    # Each slice adds to the whole gradient, which must then fit the cache too.
-    if (
-        total < 512
-        or model.mixes_samples
-        or sum(a.size for a in jax.tree.leaves(params)) > _CACHE_NUMBERS // 8
-    ):
+    # An image's pixels make a matrix product long enough, however few the rows.
+    fewest = 8 if cores > 1 and all(a.ndim > 3 for a in jax.tree.leaves(x)) else 256
+    if total <= fewest or not rows_are_samples(model, params, x):
         return None
-    numbers = numbers_per_row(model, params, x)
-    if numbers is None or total * numbers <= _CACHE_NUMBERS:
-        return None
-    return even_rows(total, max(256, _CACHE_NUMBERS // numbers))
+    numbers, weights = numbers_per_row(model, params, x) or 1, sum(a.size for a in jax.tree.leaves(params))
+    if cores == 1:
+        # Each slice adds to the whole gradient, which must then fit the cache too.
+        rows = _CACHE_NUMBERS // numbers if total >= 2 * fewest and 8 * weights <= _CACHE_NUMBERS else total
+    else:
+        rows = max(_CORE_NUMBERS, 8 * weights) // numbers
+    return even_rows(total, max(fewest, rows)) if rows < total else None

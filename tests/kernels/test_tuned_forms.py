@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 import jaxflux as jf
 from jaxflux import kernels
-from jaxflux.kernels import hints, patches
+from jaxflux.kernels import hints, patches, winograd
 
 
 def normal(*shapes):
@@ -236,3 +236,27 @@ def test_a_model_and_its_gradient_can_be_serialised_by_jax():
     gradient, params = jax.jit(jax.grad(lambda params, x: model(params, x).sum())), model.init(0)
     exported = jax.export.deserialize(jax.export.export(gradient)(params, x).serialize())
     jax.tree.map(np.testing.assert_array_equal, exported.call(params, x), gradient(params, x))
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "pad"), [(64, 96, 1), (160, 96, 0)])
+def test_wide_3x3_convolutions_take_winograd_s_form(monkeypatch, inputs, outputs, pad):
+    calls, product = [], winograd.product
+    monkeypatch.setattr(winograd, "product", lambda *args: calls.append(1) or product(*args))
+    options = {"stride": (1, 1), "pad": ((pad, pad),) * 2, "dilation": (1, 1)}
+    x, weight = normal((9, 18, 17, inputs), (3, 3, inputs, outputs))
+    assert_same_derivatives(lambda x, weight: kernels.correlate(x, weight, None, **options), x, weight / 30)
+    assert calls
+
+
+def test_a_convolution_in_bfloat16_rounds_only_its_result():
+    x, weight = (jnp.asarray(a, jnp.bfloat16) for a in normal((9, 12, 12, 24), (3, 3, 24, 2)))
+    options = {"stride": (1, 1), "pad": ((1, 1),) * 2, "dilation": (1, 1)}
+    correlate = lambda x, weight: kernels.correlate(x, weight, None, **options)
+    exact = in_both_forms(correlate, jnp.float32(x), jnp.float32(weight))[1]
+    np.testing.assert_allclose(jnp.float32(jax.jit(correlate)(x, weight)), exact, rtol=2**-8, atol=1e-4)
+
+
+def test_an_array_too_large_for_int32_places_takes_the_plain_forms():
+    model = jf.Chain(jf.Conv((3, 3), 1, 64, jf.relu, pad=1), jf.MaxPool((3, 3), stride=2))
+    trace = str(jax.make_jaxpr(model)(model.init(0), jax.ShapeDtypeStruct((60_000, 28, 28, 1), "float32")))
+    assert "conv_general_dilated" in trace and "gather" not in trace
