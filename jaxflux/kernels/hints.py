@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir
 _WORTH_A_PASS = 2048
 # Places in an array are int32. This leaves room for padding.
 MOST_INDEXED = 2**28
+_SHORT_RUN = 20
 
 
 def stored(array: Any) -> Any:
@@ -77,6 +78,10 @@ def runs(array: jax.Array, starts: jax.Array | np.ndarray, length: int) -> jax.A
     if array.size >= 2**31:
         raise ValueError(f"an array of shape {array.shape} has too many numbers: use a smaller batch")
     starts = jnp.asarray(starts, "int32").reshape(-1, 1)
+    if length % 4 == 2 and length > _SHORT_RUN:
+        # XLA adds such runs back two numbers at a time, and odd ones by whole vectors.
+        halves = starts + np.array([[0, length // 2]], np.int32)
+        return runs(array, halves, length // 2).reshape(-1, length)
     axes = lax.GatherDimensionNumbers((1,), (), (0,))
     return stored(lax.gather(stored(array.ravel()), starts, axes, (length,), mode="promise_in_bounds"))
 

@@ -9,9 +9,11 @@ from jax.extend import core
 # These pass arrays on, fill them or change them in place, so their sizes say nothing of the work.
 _NO_WORK = "broadcast_in_dim cond dynamic_update_slice jit optimization_barrier reshape scan while"
 NO_WORK = frozenset(_NO_WORK.split())
-_PRODUCTS = ("conv_general_dilated", "dot_general", "jaxflux_product")
-# In multiplications of a matrix product: one number of any other operation, and starting an operation.
-_NUMBER, _CALL = 4, 1000
+_CONVOLUTION = "conv_general_dilated"
+_PRODUCTS = (_CONVOLUTION, "dot_general", "jaxflux_product")
+# In multiplications of a matrix product: one number of any other operation, one that a convolution copies
+# into patches, and starting an operation.
+_NUMBER, _PATCHED, _CALL = 4, 30, 1000
 
 
 class Work(NamedTuple):
@@ -28,9 +30,11 @@ class Work(NamedTuple):
 
 
 def work_of(jaxpr: Any) -> Work:
-    equations = [(eqn.primitive.name, _size(eqn), repeats) for eqn, repeats in _equations(jaxpr, 1)]
+    found = list(_equations(jaxpr, 1))
+    equations = [(eqn.primitive.name, _size(eqn), repeats) for eqn, repeats in found]
     working = [entry for entry in equations if entry[0] not in NO_WORK]
     total = sum(n * (_CALL + size * (1 if name in _PRODUCTS else _NUMBER)) for name, size, n in working)
+    total += _PATCHED * sum(n * e.invars[0].aval.size for e, n in found if e.primitive.name == _CONVOLUTION)
     product = max((size for name, size, _ in working if name in _PRODUCTS), default=0)
     array = max((size for name, size, _ in working if name not in _PRODUCTS), default=0)
     return Work(total, product, array, frozenset(name for name, _, _ in equations))
@@ -52,7 +56,7 @@ def _size(equation: Any) -> int:
     if name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]
         return output * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-    if name == "conv_general_dilated":
+    if name == _CONVOLUTION:
         kernel, order = equation.invars[1].aval, equation.params["dimension_numbers"].rhs_spec
         return output * math.prod(kernel.shape[axis] for axis in order[1:])
     return output

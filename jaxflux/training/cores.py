@@ -1,18 +1,16 @@
 """The rule for how many CPU cores a job takes as its own, or whether it is left to XLA's threads."""
 
-import functools
 import os
 from typing import Any
 
 import jax
 
-from ..arrays import Tree, count_rows, from_signature, signature
-from ..descriptions import is_builtin
-from ..kernels import ONE_KERNEL, WORTH_SPLITTING, Work, tuned_for_cpu, work_of
+from ..arrays import Tree, count_rows
+from ..kernels import ONE_KERNEL, WORTH_SPLITTING, Work
 from ..layers import Layer
 from .core_devices import Cores
 from .placement import Placement
-from .slicing import rows_are_samples
+from .slicing import forward_work, rows_train_apart
 
 # In multiplications: what it costs the cores to meet, and to add up one weight's gradient there.
 _MEETING, _WEIGHT = 2_500_000, 100
@@ -33,9 +31,7 @@ def place_on_cores(home: Placement, model: Layer, params: Tree, x: Any, may_shar
     weights = sum(leaf.size for leaf in jax.tree.leaves(params))
     is_small = _is_small(work, weights)
     cores = min(available_cores(), _MOST_CORES, count_rows(x), work.total // (_MEETING + _WEIGHT * weights))
-    # Shares would draw other random numbers than the whole batch, and the result depend on the machine.
-    may_share = may_share and not work.is_random
-    if may_share and _beats_threads(cores, is_small) and rows_are_samples(model, params, x):
+    if may_share and _beats_threads(cores, is_small) and rows_train_apart(model, params, x):
         return Cores("cpu", tuple(range(cores)), home)
     return Cores("cpu", (0,), home) if is_small and work.largest_product > _UNTHREADED else home
 
@@ -67,12 +63,5 @@ def _work_to_move(home: Placement, model: Layer, params: Tree, x: Any) -> Work |
     """The work of the model's forward pass; None where the job is tied to JAX's own devices."""
     if not home.is_one_cpu or jax.process_count() > 1 or not jax.sharding.get_abstract_mesh().empty:
         return None
-    work = (_measure if is_builtin(model) else _measure.__wrapped__)(model, signature(params), signature(x))
+    work = forward_work(model, params, x)
     return None if "sharding_constraint" in work.primitives else work
-
-
-@functools.lru_cache(256)
-def _measure(model: Layer, *signatures: tuple[Any, ...]) -> Work:
-    forward = lambda params, x: model.apply(params, x, training=True, key=jax.random.key(0))
-    with tuned_for_cpu(False):
-        return work_of(jax.make_jaxpr(forward)(*map(from_signature, signatures)).jaxpr)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from ..arrays import Tree, count_rows, from_signature, signature
 from ..descriptions import is_builtin
+from ..kernels import Work, tuned_for_cpu, work_of
 from ..layers import Layer
 from ..layers.inspection import output_shapes
 
@@ -86,9 +87,23 @@ def _measure(model: Layer, *signatures: tuple[Any, ...]) -> int | None:
     return max(1, sum(a.size for a in jax.tree.leaves((x, list(outputs.values())))) // rows)
 
 
-def rows_are_samples(model: Layer, params: Tree, x: Any) -> bool:
-    """Whether the rows of `x` may be trained on apart from each other."""
-    return not model.mixes_samples and numbers_per_row(model, params, x) is not None
+def forward_work(model: Layer, params: Tree, x: Any) -> Work:
+    """What the model computes on the batch `x`, in training."""
+    return (_trace if is_builtin(model) else _trace.__wrapped__)(model, signature(params), signature(x))
+
+
+@functools.lru_cache(256)
+def _trace(model: Layer, *signatures: tuple[Any, ...]) -> Work:
+    forward = lambda params, x: model.apply(params, x, training=True, key=jax.random.key(0))
+    with tuned_for_cpu(False):
+        return work_of(jax.make_jaxpr(forward)(*map(from_signature, signatures)).jaxpr)
+
+
+def rows_train_apart(model: Layer, params: Tree, x: Any) -> bool:
+    """Whether parts of `x` give what the whole does. With dropout, they would draw other masks."""
+    if model.mixes_samples or forward_work(model, params, x).is_random:
+        return False
+    return numbers_per_row(model, params, x) is not None
 
 
 # What a slice of a big batch holds, to stay in cache between the forward and the backward pass: 8 MB for
@@ -101,7 +116,7 @@ def cache_sized_rows(model: Layer, params: Tree, x: Any, cores: int) -> int | No
     total = -(-count_rows(x) // cores)
     # An image's pixels make a matrix product long enough, however few the rows.
     fewest = 8 if cores > 1 and all(a.ndim > 3 for a in jax.tree.leaves(x)) else 256
-    if total <= fewest or not rows_are_samples(model, params, x):
+    if total <= fewest or not rows_train_apart(model, params, x):
         return None
     numbers, weights = numbers_per_row(model, params, x) or 1, sum(a.size for a in jax.tree.leaves(params))
     if cores == 1:

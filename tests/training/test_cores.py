@@ -13,7 +13,7 @@ import pytest
 from training_kit import assert_close, plain_loop
 
 import jaxflux as jf
-from jaxflux.training import cores, jobs
+from jaxflux.training import cores, jobs, slicing
 
 rng = np.random.default_rng(0)
 normal = lambda *shape: rng.normal(size=shape).astype("float32")
@@ -161,3 +161,11 @@ def test_a_mesh_or_a_sharding_of_the_user_s_keeps_the_job_on_its_device(used):
     with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
         run = jf.train(MLP, params[:2], jf.mse, batch, jf.Descent(0.1))
     assert_close(run.params, expected)
+
+
+def test_dropout_draws_the_same_masks_whatever_the_cache_holds(monkeypatch):
+    model, batch = jf.Chain(jf.Dense(2, 8), jf.Dropout(0.5), jf.Dense(8, 1)), (normal(600, 2), normal(600, 1))
+    train = lambda: jf.train(model, model.init(0), jf.mse, batch, jf.Descent(0.5)).params
+    expected = train()
+    monkeypatch.setattr(slicing, "_CACHE_NUMBERS", 1024)
+    assert_close(train(), expected)
