@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from ..arrays import Tree
+from .slicing import Window
 
 
 def _static() -> Any:
@@ -35,9 +36,9 @@ class Rows:
 
     def _cut(self, member: Any, epoch: Any, first: Any, size: int) -> Tree:
         if self.orders is None:
-            return jax.tree.map(lambda a: _slice(a, first, size), self.data)
+            return Window(first, size).cut(self.data)
         _, epochs, length = self.orders.shape
-        rows = _slice(self.orders.ravel(), (member * epochs + epoch) * length + first, size)
+        rows = Window((member * epochs + epoch) * length + first, size).cut(self.orders.ravel())
         # Fused with the slice, the gather would be a scalar loop, and be split over threads however small.
         rows = jax.lax.optimization_barrier(rows)
         take = lambda a: a.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
@@ -55,14 +56,10 @@ class Stack:
     has_last: bool = _static()
 
     def batch(self, member: Any, epoch: Any, number: Any) -> Tree:
-        return jax.tree.map(lambda a: _slice(a, number, 1)[0], self.stacked)
+        return jax.tree.map(lambda a: a[0], Window(number, 1).cut(self.stacked))
 
     def last(self, member: Any, epoch: Any) -> Tree:
         return self.final
-
-
-def _slice(array: jax.Array, first: Any, size: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, first, size, allow_negative_indices=False)
 
 
 Batches = Rows | Stack

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ..arrays import Tree, count_rows
+from ..arrays import Tree, count_numbers, count_rows
 from ..kernels import ONE_KERNEL, WORTH_SPLITTING, Work
 from ..layers import Layer
 from .core_devices import Cores
@@ -28,7 +28,7 @@ def place_on_cores(home: Placement, model: Layer, params: Tree, x: Any, may_shar
     """Where to train on batches like `x`. `may_share` says that the loss is a mean over rows."""
     if (work := _work_to_move(home, model, params, x)) is None:
         return home
-    weights = sum(leaf.size for leaf in jax.tree.leaves(params))
+    weights = count_numbers(params)
     is_small = _is_small(work, weights)
     cores = min(available_cores(), _MOST_CORES, count_rows(x), work.total // (_MEETING + _WEIGHT * weights))
     if may_share and _beats_threads(cores, is_small) and rows_train_apart(model, params, x):
@@ -42,7 +42,7 @@ def place_members_on_cores(
     """Where to train so many members, of which each core can take its own."""
     if (work := _work_to_move(home, model, params, x)) is None:
         return home
-    weights = sum(leaf.size for leaf in jax.tree.leaves(params))
+    weights = count_numbers(params)
     cores = min(available_cores(), members)
     # A loop that XLA can compile into one kernel is faster that way.
     fits_one_kernel = work.largest_product * (1 if in_turn else members) <= ONE_KERNEL

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, count_rows
+from ..arrays import Tree, count_numbers, count_rows
 from ..data.loader import DataLoader
 from ..descriptions import is_builtin
 from ..layers import Layer
@@ -110,7 +110,7 @@ def supervised_job(
 
 def _members_take_turns(params: Tree, placement: Placement) -> bool:
     """On a CPU a tiny model's step is one kernel, and a large one gains nothing from sharing its calls."""
-    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    size = count_numbers(params)
     return placement.platform == "cpu" and not 64 < size < 2**16
 
 

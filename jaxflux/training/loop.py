@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..arrays import Tree
+from ..arrays import Tree, count_numbers
 from ..descriptions import Description
 from ..kernels import all_finite
 from .batches import Batches
@@ -264,9 +264,7 @@ def _advance(
 
     packed = loop.each_member(pack)(learner)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(each(close), packed)[1])
-    capacity = min(
-        _RECORDED_EPOCHS, 1 + _RECORDED_NUMBERS // (1 + sum(a.size for a in jax.tree.leaves(blank)))
-    )
+    capacity = min(_RECORDED_EPOCHS, 1 + _RECORDED_NUMBERS // (1 + count_numbers(blank)))
     records = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), blank)
     first_epoch = first // per_epoch
     end = jnp.minimum(end, (first_epoch + capacity) * per_epoch) if capacity * per_epoch < 2**30 else end

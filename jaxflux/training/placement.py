@@ -53,7 +53,7 @@ class Placement(Description):
 
     @property
     def cores(self) -> int:
-        """Among how many CPU cores the step itself must share out the rows."""
+        """Among how many CPU cores the step itself must share out the rows, or the members."""
         return 1
 
     @property

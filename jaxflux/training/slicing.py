@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..arrays import Tree, count_rows, from_signature, signature
+from ..arrays import Tree, count_numbers, count_rows, from_signature, signature
 from ..descriptions import is_builtin
 from ..kernels import Work, tuned_for_cpu, work_of
 from ..layers import Layer
@@ -84,7 +84,7 @@ def _measure(model: Layer, *signatures: tuple[Any, ...]) -> int | None:
         layer = functools.reduce(lambda parent, name: parent.children().get(name, parent), place, model)
         if any(y.ndim < layer.batch_ndim for y in jax.tree.leaves(output)[:1]):
             return None
-    return max(1, sum(a.size for a in jax.tree.leaves((x, list(outputs.values())))) // rows)
+    return max(1, count_numbers((x, list(outputs.values()))) // rows)
 
 
 def forward_work(model: Layer, params: Tree, x: Any) -> Work:
@@ -118,7 +118,7 @@ def cache_sized_rows(model: Layer, params: Tree, x: Any, cores: int) -> int | No
     fewest = 8 if cores > 1 and all(a.ndim > 3 for a in jax.tree.leaves(x)) else 256
     if total <= fewest or not rows_train_apart(model, params, x):
         return None
-    numbers, weights = numbers_per_row(model, params, x) or 1, sum(a.size for a in jax.tree.leaves(params))
+    numbers, weights = numbers_per_row(model, params, x) or 1, count_numbers(params)
     if cores == 1:
         # Each slice adds to the whole gradient, which must then fit the cache too.
         rows = _CACHE_NUMBERS // numbers if total >= 2 * fewest and 8 * weights <= _CACHE_NUMBERS else total
