@@ -14,6 +14,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 import jaxflux as jf
+from jaxflux.paths import resolve
 
 SHIPPED_TABLE = Path(__file__).with_name("fruit_colours.csv")
 APPLES, BANANAS = "Training/Apple Braeburn", "Training/Banana"
@@ -30,10 +31,10 @@ def find(images: Path | str | None) -> Path | None:
     """The folder that holds Training/ and Test/, or None if none was given and $JAXFLUX_DATA has none."""
     if images is None:
         data = os.environ.get("JAXFLUX_DATA")
-        images = Path(data or "").expanduser() / "fruits-360"
+        images = resolve(data or "") / "fruits-360"
         if not (data and images.is_dir()):
             return None
-    root = Path(images).expanduser()
+    root = resolve(images)
     for folder in (APPLES, BANANAS):
         if not _photos(root, folder):
             raise jf.datasets.DataUnavailableError(

@@ -20,6 +20,7 @@ import tyro
 from matplotlib.figure import Figure
 
 import jaxflux as jf
+from jaxflux.paths import resolve
 
 Metrics = dict[str, Any]
 Platform = Annotated[
@@ -70,7 +71,7 @@ def experiment(**published: float) -> Callable[[Callable[..., Metrics]], Callabl
             settings = {option.name: option.default for option in options} | given
             for option in options:
                 _check(option, settings[option.name])
-            report = Report(_find_device(settings.pop("device")), Path(settings.pop("out")))
+            report = Report(_find_device(settings.pop("device")), resolve(settings.pop("out")))
             report.out.mkdir(parents=True, exist_ok=True)
             start = time.perf_counter()
             with jax.default_device(report.device):
@@ -96,7 +97,7 @@ def run_all(experiments: Sequence[Any], out: Path, **settings: Any) -> dict[str,
     for run in experiments:
         print(f"\n== {run.name} ==", flush=True)
         try:
-            results[run.name] = metrics = run(out=Path(out) / run.name, **settings)
+            results[run.name] = metrics = run(out=resolve(out) / run.name, **settings)
             rows += [{"experiment": run.name} | row for row in _rows(metrics, run.published)]
         except jf.datasets.DataUnavailableError as error:
             print("Not run: its data is missing.")

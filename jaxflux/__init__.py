@@ -4,13 +4,31 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from . import activation_functions, initialisers, labels, layers, losses, optimisers, saving, training, trees
+from . import (
+    activation_functions,
+    evaluation,
+    initialisers,
+    labels,
+    layers,
+    losses,
+    metrics,
+    optimisers,
+    prediction,
+    runtime,
+    saving,
+    training,
+    trees,
+)
 from .activation_functions import *
+from .evaluation import *
 from .initialisers import *
 from .labels import *
 from .layers import *
 from .losses import *
+from .metrics import *
 from .optimisers import *  # type: ignore[no-redef]
+from .prediction import *
+from .runtime import *
 from .saving import *
 from .training import *
 from .trees import *
@@ -23,11 +41,15 @@ __version__ = "0.1.0"
 if not TYPE_CHECKING:
     __all__ = [
         *activation_functions.__all__,
+        *evaluation.__all__,
         *initialisers.__all__,
         *labels.__all__,
         *layers.__all__,
         *losses.__all__,
+        *metrics.__all__,
         *optimisers.__all__,
+        *prediction.__all__,
+        *runtime.__all__,
         *saving.__all__,
         *training.__all__,
         *trees.__all__,

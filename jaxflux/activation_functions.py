@@ -1,5 +1,6 @@
 """NNlib's activation functions. Where JAX has one, it is JAX's own function under NNlib's name."""
 
+import functools
 import math
 from typing import Any
 
@@ -137,12 +138,19 @@ def trelu(x: ArrayLike, theta: float = 1.0) -> jax.Array:
     return jnp.where(jnp.less_equal(x, theta), 0, x)
 
 
-# With default arguments these never mix samples, so training may cut a batch into slices.
-PER_SAMPLE = frozenset(globals()[name] for name in __all__) - {logsumexp}
-ELEMENTWISE = PER_SAMPLE - {softmax, logsoftmax, glu}
+# With default arguments these act on the last axis at most.
+OVER_FEATURES = frozenset(globals()[name] for name in __all__) - {logsumexp}
+_ELEMENTWISE = OVER_FEATURES - {softmax, logsoftmax, glu}
 
 
-def treats_samples_apart(function: Any) -> bool:
-    """Whether it is one of these, and has no `axis` given, which might be the batch."""
-    plain = getattr(function, "func", function)
-    return any(plain is known for known in (PER_SAMPLE if plain is function else ELEMENTWISE))
+def is_elementwise(function: Any) -> bool:
+    """Whether it is one of these and treats all elements alike, so that their layout doesn't matter."""
+    if isinstance(function, functools.partial):
+        settings = (*function.args, *function.keywords.values())
+        are_numbers = all(isinstance(setting, int | float) for setting in settings)
+        return are_numbers and "key" not in function.keywords and is_elementwise(function.func)
+    return any(function is known for known in _ELEMENTWISE)
+
+
+def treats_steps_apart(function: Any) -> bool:
+    return is_elementwise(function) or any(function is known for known in OVER_FEATURES)

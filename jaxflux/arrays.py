@@ -1,7 +1,9 @@
 """Turning what users pass (lists, frames, tensors, seeds) into arrays and keys."""
 
-import operator
-from typing import Any
+import math
+import numbers
+import zlib
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,9 @@ from jax.typing import DTypeLike
 
 Tree = Any
 
+# The dtype of float64 arrays from a file, which unlike numbers that were typed in must not be rounded.
+SAVED_FLOAT64 = np.dtype(np.float64, metadata={"saved": True})
+
 
 def as_array(value: Any) -> Any:
     """A NumPy or JAX array of numbers, without copying one that already is."""
@@ -17,7 +22,7 @@ def as_array(value: Any) -> Any:
         return value
     if isinstance(value, list) and any(isinstance(leaf, jax.core.Tracer) for leaf in value[:1]):
         return jnp.asarray(value)
-    array = value if isinstance(value, np.ndarray) else np.asarray(value)
+    array = value if type(value) in (np.ndarray, np.memmap) else np.asarray(unmasked(value))
     if array.dtype.kind in "OSUMm":
         try:
             # A frame with columns of several numeric types arrives as objects.
@@ -32,6 +37,90 @@ def as_array(value: Any) -> Any:
     return array
 
 
+def unmasked(value: Any) -> Any:
+    """`value`, unless it has masked entries. NumPy and JAX would uncover whatever those hold."""
+    holds_arrays = isinstance(value, list | tuple) and any(isinstance(row, np.ndarray) for row in value[:1])
+    if any(map(np.ma.is_masked, value if holds_arrays else [value])):
+        raise ValueError(
+            "a masked array has entries without a value. Give them one with .filled(value), or leave their "
+            "rows out; for targets, pass the batch (x, y.filled(0), ~y.mask), whose third part is weights"
+        )
+    return value
+
+
+def to_dtype(array: Any, dtype: DTypeLike | None, keep_integers: bool) -> Any:
+    """Floats in `dtype` (None keeps what JAX allows), and integers too unless they are kept, as int32.
+
+    A value that the new type can't hold is refused.
+    """
+    if is_float(array):
+        target = jax.dtypes.canonicalize_dtype(array.dtype if dtype is None else dtype)
+    elif not jnp.issubdtype(array.dtype, jnp.integer) and (keep_integers or array.dtype != bool):
+        return array
+    elif keep_integers:
+        target = jax.dtypes.canonicalize_dtype(np.int32 if np.can_cast(array.dtype, np.int32) else np.int64)
+        if not np.can_cast(array.dtype, target):
+            if isinstance(array, jax.core.Tracer):
+                return array
+            check_integers_fit(array, target)
+    else:
+        target = np.dtype(np.float32 if dtype is None else dtype)
+    if array.dtype == target:
+        return array
+    if isinstance(array, np.ndarray) and array.size and not any(array.strides):
+        return np.broadcast_to(array.flat[0].astype(target), array.shape)
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(target)
+    except FloatingPointError:
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise ValueError(f"the value {largest} is too large for {target}: scale the data") from None
+
+
+def check_integers_fit(array: Any, dtype: DTypeLike) -> None:
+    limits = np.iinfo(dtype)  # type: ignore[type-var]
+    for value in (int(array.min()), int(array.max())) if array.size else ():
+        if not limits.min <= value <= limits.max:
+            raise ValueError(
+                f"the integer {value} doesn't fit the {limits.dtype} that JAX would keep it in. Subtract an "
+                'offset first, pass floats, or set jax.config.update("jax_enable_x64", True)'
+            )
+
+
+def check_precision(params: Tree) -> None:
+    """Refuses parameters that were made in float64, where JAX would round them to float32."""
+    for leaf in () if jax.enable_x64.value else jax.tree.leaves(params):
+        if isinstance(leaf, np.ma.MaskedArray):
+            unmasked(leaf)
+        is_wide = hasattr(leaf, "dtype") and leaf.dtype == SAVED_FLOAT64
+        if is_wide and (isinstance(leaf, jax.Array) or leaf.dtype.metadata):
+            raise ValueError(
+                "these parameters are float64, which JAX would round to float32. Keep them whole with "
+                'jax.config.update("jax_enable_x64", True), or round them yourself with jf.f32(params)'
+            )
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that starts at a multiple of 64 bytes, which JAX takes on a CPU without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def snapshot(tree: Tree) -> Tree:
+    """`tree` with copies of its NumPy arrays. JAX views some in place, and would see later changes."""
+
+    def copy(array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array
+        own = aligned_empty(array.shape, array.dtype)
+        own[...] = array
+        return own
+
+    return jax.tree.map(copy, tree)
+
+
 def map_arrays(function: Any, tree: Tree) -> Tree:
     """`jax.tree.map` for data, where a list is one array and a tuple holds several."""
     return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, list))
@@ -43,14 +132,16 @@ def is_float(array: Any) -> bool:
 
 def widened(x: jax.Array) -> jax.Array:
     """`x` in float32 or wider: long sums lose too much in a shorter format."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x.astype(wide_dtype(x.dtype))
 
 
-def float_dtype(tree: Tree) -> DTypeLike | None:
-    """The dtype of the first floating-point array in `tree`."""
-    return next(
-        (leaf.dtype for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype") and is_float(leaf)), None
-    )
+def wide_dtype(dtype: DTypeLike | None) -> np.dtype:
+    return jnp.promote_types(np.float32 if dtype is None else dtype, np.float32)
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}")
 
 
 def as_key(seed_or_key: Any) -> jax.Array:
@@ -96,16 +187,40 @@ def count_rows(data: Tree) -> int:
     return rows[0]
 
 
-def signature(tree: Tree) -> tuple[Any, ...]:
+class Signature(NamedTuple):
     """What decides whether two trees of arrays can share a compiled program."""
+
+    structure: Any
+    arrays: tuple[tuple[tuple[int, ...], Any], ...]
+
+    def abstract(self, rows: int | None = None) -> Tree:
+        """The tree of shapes and dtypes, with so many `rows` if given."""
+        resized = lambda shape: shape if rows is None else (rows, *shape[1:])
+        return self.structure.unflatten(jax.ShapeDtypeStruct(resized(s), dtype) for s, dtype in self.arrays)
+
+    @property
+    def rows(self) -> int | None:
+        """The length of the first axis, if all arrays share one."""
+        lengths = {shape[:1] for shape, _ in self.arrays}
+        return lengths.pop()[0] if len(lengths) == 1 and () not in lengths else None
+
+
+def signature(tree: Tree) -> Signature:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+    return Signature(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
 
 
-def from_signature(signature: tuple[Any, ...]) -> Tree:
-    """The tree of shapes and dtypes that has this `signature`."""
-    structure, *leaves = signature
-    return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+def checksum(tree: Tree) -> int:
+    """The CRC-32 of all values in a tree of arrays."""
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        values = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
+        total = zlib.crc32(values.reshape(-1).view(np.uint8), total)  # type: ignore[arg-type]
+    return total
+
+
+def is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def count_numbers(tree: Tree) -> int:
@@ -114,7 +229,3 @@ def count_numbers(tree: Tree) -> int:
 
 def byte_size(tree: Tree) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-def same_structure(first: Tree, second: Tree) -> bool:
-    return operator.eq(jax.tree.structure(first), jax.tree.structure(second))

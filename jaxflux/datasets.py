@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from .data import catalogue
-from .data.dataset import Dataset, DataUnavailableError, PathLike
+from .data.dataset import Dataset, DataUnavailableError
 from .data.folders import image_folder
 from .data.mnist import fashion_mnist, mnist
 from .data.splitting import split
+from .paths import PathLike
 
 if TYPE_CHECKING:
     from .data.tables import table

@@ -4,15 +4,22 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Hashable
-from typing import Any, dataclass_transform
+from collections.abc import Callable, Hashable
+from typing import Any, Self, TypeVar, dataclass_transform
 
+import jax
 import jax.numpy as jnp
 
+from .arrays import Signature
+
+Result = TypeVar("Result")
+
 _LINE_WIDTH = 88
-_PLAIN = (bool, int, float, str, type(None))
-# What a loss takes as `agg`. These read no globals either.
-_REDUCTIONS = (jnp.mean, jnp.sum, sum)
+_PLAIN = (bool, int, float, str, type(None), Signature, jax.tree_util.PyTreeDef)
+# What a loss takes as `agg`, and a container as its connection. These read no globals either.
+_FIXED = (jnp.mean, jnp.sum, sum, tuple)
+# A subclass may write these, and still compute what its base does.
+_BESIDE_COMPUTING = ("arguments", "children", "init", "keeps_integers", "mixes_samples", "setup", "stepwise")
 
 
 def renamed(*, default: Any, alias: str) -> Any:
@@ -47,11 +54,13 @@ class Description(metaclass=_FrozenAfterInit):
     """Base of layers and optimisers. Each subclass is a frozen dataclass, with or without the decorator.
 
     Fields can be assigned until the constructor returns. A class with its own `__init__` keeps each
-    argument in a field of the same name, or overrides `arguments`.
+    argument in a field of the same name, or overrides `arguments`. `builtin=True` says that a class which
+    jaxflux doesn't export is its own all the same (see `is_builtin`). No subclass inherits that.
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, builtin: bool = False) -> None:
         super().__init_subclass__()
+        cls._declared_builtin = builtin  # type: ignore[attr-defined]
         # With these in the class's own dict, a user's @dataclass decorator leaves them alone.
         for name in ("__repr__", "__eq__", "__hash__"):
             if name not in vars(cls):
@@ -111,8 +120,32 @@ class Description(metaclass=_FrozenAfterInit):
 
     @functools.cached_property
     def _is_builtin(self) -> bool:
-        ours = type(self).__module__.startswith("jaxflux.") and ".experiments" not in type(self).__module__
-        return ours and is_builtin(tuple(vars(self)["_fields"].values()))
+        return is_builtin_class(type(self)) and is_builtin(tuple(vars(self)["_fields"].values()))
+
+    def _with_fields(self, **changes: Any) -> Self:
+        """A copy with other values in some fields. It needs no constructor, which a subclass may change."""
+        copy = object.__new__(type(self))
+        copy.__setstate__(vars(self)["_fields"] | changes)
+        return copy
+
+    def _promises(self, name: str) -> bool:
+        """Whether the member `name` speaks for this class: no subclass has changed the computation since."""
+        for cls in type(self).__mro__:
+            if name in vars(cls) or name in vars(self) or is_builtin_class(cls):
+                return True
+            if any(map(_computes, vars(cls).items())):
+                return False
+        return False
+
+
+def _computes(member: tuple[str, Any]) -> bool:
+    name, value = member
+    is_code = callable(value) or hasattr(value, "__get__")
+    return is_code and not name.startswith("__") and name not in _BESIDE_COMPUTING
+
+
+def is_builtin_class(cls: type) -> bool:
+    return vars(cls).get("_declared_builtin", False) or public_name(cls) is not None
 
 
 class _Call:
@@ -146,6 +179,8 @@ def _without_lists(value: Any) -> Any:
 
 def by_value(value: Any) -> Hashable:
     """A hashable stand-in under which equal `partial`s and dicts are equal."""
+    if isinstance(value, Signature):
+        return value
     if isinstance(value, functools.partial):
         return functools.partial, by_value(value.func), by_value(value.args), by_value(value.keywords)
     if isinstance(value, dict):
@@ -161,9 +196,34 @@ def is_builtin(value: Any) -> bool:
         return value._is_builtin
     if isinstance(value, functools.partial):
         return is_builtin((value.func, value.args, tuple(value.keywords.values())))
+    if isinstance(value, _PLAIN):
+        return True
     if isinstance(value, tuple):
         return all(map(is_builtin, value))
-    return isinstance(value, _PLAIN) or public_name(value) is not None or any(value is f for f in _REDUCTIONS)
+    return public_name(value) is not None or any(value is known for known in _FIXED)
+
+
+def cached_for_builtins(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Remembers results only for jaxflux's own objects. A user's function may read a global that changes."""
+    remembered: Any = functools.lru_cache(256)(lambda key, x64: [])
+
+    @functools.wraps(function)
+    def cached(*args: Any) -> Result:
+        if not is_builtin(args):
+            return function(*args)
+        if not (slot := remembered(by_value(args), jax.enable_x64.value)):
+            slot.append(function(*args))
+        return slot[0]
+
+    return cached
+
+
+def parameters_of(function: Any) -> list[str]:
+    """The names of a function's parameters, as far as Python can tell them."""
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:
+        return []
 
 
 def public_name(value: Any) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 import skimage
 
 from .data import photos
-from .data.dataset import PathLike
+from .paths import PathLike
 
 __all__ = ["colour_features", "min_max_scale", "read", "remove_background", "resize"]
 

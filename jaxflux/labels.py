@@ -1,4 +1,4 @@
-"""From labels of any kind to one-hot rows and back, and the share of them that a prediction gets right."""
+"""From labels of any kind to one-hot rows and back."""
 
 import itertools
 from collections import Counter
@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import as_array
-from .kernels import first_largest
-from .losses.terms import aggregate, aligned_weights, as_floats, checked_classes, is_traced, mismatch, require
+from .arrays import as_array, unmasked
+from .losses.terms import is_traced, nan_unless, require
 
-__all__ = ["accuracy", "onecold", "onehot", "onehotbatch"]
+__all__ = ["onecold", "onehot", "onehotbatch"]
 
 
 def _label_list(labels: Iterable[Any]) -> list[Any]:
@@ -30,7 +29,7 @@ def _label_list(labels: Iterable[Any]) -> list[Any]:
 def _as_values(values: Any, flat: bool) -> np.ndarray:
     """`values` as an array, with each value's type kept. With `flat`, a tuple in it is one value."""
     if hasattr(values, "__array__"):
-        return np.asarray(values)
+        return np.asarray(unmasked(values))
     if isinstance(values, Iterable):
         values = list(values)
         if flat:
@@ -55,8 +54,11 @@ def onehotbatch(values: Any, labels: Iterable[Any], default: Any = ...) -> Any:
     fallback = -1 if default is ... else labels.index(default)
     if is_traced(values):
         hot = values[..., None] == jnp.asarray(labels).reshape((1,) * values.ndim + (-1,))
-        unknown = jnp.nan if default is ... else jax.nn.one_hot(jnp.full(values.shape, fallback), len(labels))
-        return jnp.where(hot.any(-1, keepdims=True), hot, unknown).astype(jnp.float32)
+        known = hot.any(-1, keepdims=True)
+        if default is ...:
+            return nan_unless(known, hot.astype(jnp.float32))
+        unknown = jax.nn.one_hot(jnp.full(values.shape, fallback), len(labels))
+        return jnp.where(known, hot, unknown).astype(jnp.float32)
 
     values = _as_values(values, any(isinstance(label, tuple) for label in labels))
     # The label 0.1 must match the value 0.1 after that was rounded to float32.
@@ -116,48 +118,3 @@ def onecold(y: Any, labels: Iterable[Any] | None = None) -> Any:
     if is_traced(y):
         return jnp.asarray(table)[classes]
     return table[classes] if classes.ndim else labels[classes]
-
-
-def accuracy(prediction: Any, target: Any, *, threshold: float = 0.5, weights: Any = None) -> jax.Array:
-    """The share of samples whose predicted class is the target's, weighted as a loss is.
-
-    Scores `(..., classes)` predict their largest entry, and take one-hot rows or integer classes `(...)`.
-    A single column `(..., 1)`, or a vector `(N,)`, predicts 1 above `threshold`: pass 0 for logits.
-    A NaN score counts as wrong. A bad target is an error, or gives NaN under `jit`.
-
-    >>> float(jf.accuracy([[0.1, 0.9], [0.8, 0.2]], [1, 1])), float(jf.accuracy([0.9, 0.2], [True, False]))
-    (0.5, 1.0)
-    """
-    scores, target = as_floats(prediction), as_array(target)
-    columns = scores if scores.ndim > 1 else scores[..., None]
-    shape, count = columns.shape[:-1], columns.shape[-1]
-    if target.shape not in (shape, columns.shape):
-        raise mismatch(scores.shape, target.shape, shape)
-    weights = aligned_weights(weights, shape)
-    if count == 1:
-        target = target.reshape(shape)
-        rule = "one score a sample needs targets between 0 and 1, but got {}: pass a score for each class"
-        require(_is_binary, target, weights, rule)
-        right, valid = (columns[..., 0] > threshold) == (target > 0.5), _is_binary(target)
-        right &= ~jnp.isnan(columns[..., 0])
-    elif target.shape == shape:
-        classes, valid = checked_classes(target, count, weights)
-        right = first_largest(columns) == classes
-    else:
-        totals = target.sum(-1, dtype=np.float32)
-        rule = "one-hot rows sum to 1, but one sums to {}: for separate yes-or-no outputs, ravel both arrays"
-        require(_is_one, totals, weights, rule)
-        right, valid = first_largest(columns) == first_largest(as_floats(target)), _is_one(totals)
-    hits = jnp.where(valid, right.astype(scores.dtype), jnp.nan)
-    if weights is None:
-        # XLA turns division by a known count into a product, which would make 41 of 41 less than 1.
-        return hits.sum() / jax.lax.optimization_barrier(jnp.asarray(hits.size, hits.dtype))
-    return aggregate(hits, weights, jnp.mean)
-
-
-def _is_binary(target: Any) -> Any:
-    return (target >= 0) & (target <= 1)
-
-
-def _is_one(total: Any) -> Any:
-    return abs(total - 1) < 0.05

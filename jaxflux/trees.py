@@ -9,7 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
-from .arrays import Tree, is_float
+from .arrays import Tree, check_integers_fit, check_precision, is_float, snapshot, unmasked, wide_dtype
 
 __all__ = ["bf16", "cpu", "destructure", "f16", "f32", "f64", "gpu", "tpu", "trainable"]
 
@@ -17,15 +17,15 @@ STATE = "state"
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class FixedState(dict[str, Any]):
-    """The statistics of a frozen layer during training. The layer then uses them, as in inference."""
+class Frozen(dict[str, Any]):
+    """Parameters that are frozen during training. A layer uses such statistics as it does in inference."""
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
         names = tuple(sorted(self))
         return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> "FixedState":
+    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> "Frozen":
         return cls(zip(names, values))
 
 
@@ -52,6 +52,7 @@ def destructure(params: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
     >>> flat.shape, rebuild(2 * flat)["weight"].shape
     ((9,), (2, 3))
     """
+    check_precision(params)
     leaves, structure = jax.tree.flatten(params)
     mask = jax.tree.leaves(trainable(params))
     flat, unravel = ravel_pytree([leaf for leaf, chosen in zip(leaves, mask) if chosen])
@@ -80,7 +81,16 @@ def _move(tree: Tree, platform: str) -> Tree:
             f"JAX finds no {platform.upper()}, only {jax.devices()}. "
             f"If this machine has one, install jaxflux with its [{extra}] extra."
         ) from None
-    return jax.tree.map(lambda leaf: jax.device_put(leaf, device) if _is_numeric(leaf) else leaf, tree)
+    check_precision(tree)
+
+    def move(leaf: Any) -> Any:
+        if not _is_numeric(leaf):
+            return leaf
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
+            check_integers_fit(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+        return jax.device_put(snapshot(unmasked(leaf)), device)
+
+    return jax.tree.map(move, tree)
 
 
 def cpu(tree: Tree) -> Tree:
@@ -118,7 +128,7 @@ def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:
         if not (_is_numeric(leaf) and is_float(leaf)):
             return leaf
-        return jnp.asarray(leaf, jnp.promote_types(dtype, jnp.float32) if in_state(path) else dtype)
+        return jnp.asarray(snapshot(unmasked(leaf)), wide_dtype(dtype) if in_state(path) else dtype)
 
     return jax.tree.map_with_path(convert, tree)
 

@@ -6,7 +6,7 @@ from flux_cases import cases
 from julia_calls import output_and_gradients
 
 import jaxflux as jf
-from jaxflux.activation_functions import PER_SAMPLE
+from jaxflux.activation_functions import OVER_FEATURES
 
 # JAX's slope at each kink where it isn't Flux's.
 KINKS = {
@@ -47,7 +47,7 @@ def test_a_function_with_several_names_prints_by_its_main_one():
 
 
 def test_per_sample_functions_keep_samples_apart_and_keep_the_dtype():
-    functions = list(PER_SAMPLE)
+    functions = list(OVER_FEATURES)
     run = jax.jit(lambda x: [function(x) for function in functions])
     x = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
     other = np.stack([x[0], np.full(4, np.nan, np.float32)])
@@ -55,7 +55,7 @@ def test_per_sample_functions_keep_samples_apart_and_keep_the_dtype():
         np.testing.assert_array_equal(first[0], second[0], err_msg=str(function))
         assert np.isnan(second[1]).all(), function
     assert {y.dtype.name for y in run.eval_shape(x.astype(jnp.bfloat16))} == {"bfloat16"}
-    assert jf.logsumexp not in PER_SAMPLE
+    assert jf.logsumexp not in OVER_FEATURES
 
 
 def test_rrelu_draws_a_slope_for_each_element():

@@ -1,5 +1,6 @@
 """Data sets from the catalogue of tensorflow-datasets, which is imported only when it is needed."""
 
+import importlib.util
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .dataset import Dataset, DataUnavailableError, PathLike
+from ..paths import PathLike, resolve
+from .dataset import Dataset, DataUnavailableError
 
 _SECONDS_TO_ANSWER = 5
 
@@ -47,13 +49,15 @@ def _load(name: str, split: str, data_dir: PathLike | None) -> Any:
             f"{name!r} is a community set, whose code would be fetched and run; "
             "import its builder yourself, and pass the name without the namespace"
         )
-    builder = tfds.builder(name, data_dir=data_dir)
+    builder = tfds.builder(name, data_dir=data_dir and resolve(data_dir))
     if not builder.is_prepared():
         if builder.url_infos and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
             _check_downloadable(builder)
-        # Unlike the default format, this one can be read without TensorFlow.
+        # Unlike the default format, these can be read without TensorFlow. The first is installed only on
+        # Linux.
+        file_format = "array_record" if importlib.util.find_spec("array_record") else "parquet"
         builder.download_and_prepare(
-            file_format="array_record", download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+            file_format=file_format, download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
     info = builder.info
     if not info.splits[split].num_examples:

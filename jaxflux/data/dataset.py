@@ -1,13 +1,10 @@
 """What the readers of data give, and what they raise when there is none."""
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
-
-PathLike = str | os.PathLike[str]
 
 
 class DataUnavailableError(FileNotFoundError):

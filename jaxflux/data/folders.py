@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from ..paths import PathLike, resolve
 from . import photos
-from .dataset import Dataset, PathLike, natural_order
+from .dataset import Dataset, natural_order
 
 # Some of these can't be decoded, but a photo must be named in an error rather than left out.
 _PHOTO_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -40,7 +41,7 @@ def image_folder(
     ((2, 32, 32, 3), array([0, 1], dtype=int32), ('blue', 'red'))
     """
     sides = None if size is None else photos.height_and_width(size)
-    by_class = _photos_by_class(Path(path).expanduser(), classes)
+    by_class = _photos_by_class(resolve(path), classes)
     files = [file for members in by_class.values() for file in members]
     labels = np.repeat(np.arange(len(by_class), dtype=np.int32), list(map(len, by_class.values())))
     if sides is None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree, as_seed, count_rows, map_arrays, on_host
+from ..arrays import Tree, as_seed, count_rows, map_arrays, on_host, unmasked
 
 # Shuffled orders are drawn for as many epochs at once as fill this many indices.
 _BLOCK_INDICES = 2**18
@@ -46,7 +46,7 @@ class DataLoader:
             and len({np.shape(part) for part in data[:3] if hasattr(part, "shape")}) > 1
         ):
             raise TypeError("a list is one array to a DataLoader: pass several as a tuple, (x, y)")
-        self.data = map_arrays(lambda a: a if isinstance(a, jax.Array) else np.asanyarray(a), data)
+        self.data = map_arrays(lambda a: a if isinstance(a, jax.Array) else np.asarray(unmasked(a)), data)
         self.rows = count_rows(self.data)
         if not partial and batch_size > self.rows:
             raise ValueError(

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..paths import PathLike, resolve
 from . import catalogue, idx
-from .dataset import Dataset, DataUnavailableError, PathLike
+from .dataset import Dataset, DataUnavailableError
 
 _FILES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
@@ -98,7 +99,7 @@ def _load(wanted: _Set, split: str, data_dir: PathLike | None) -> Dataset:
     if split not in _FILES:
         raise ValueError(f"{wanted.title} has the splits 'train' and 'test', but got {split!r}")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxflux"
-    roots = [Path(root).expanduser() for root in (data_dir, os.environ.get("JAXFLUX_DATA"), cache) if root]
+    roots = [resolve(root) for root in (data_dir, os.environ.get("JAXFLUX_DATA"), cache) if root]
     passed_over: list[str] = []
     for root in roots:
         if data := _find(wanted, split, root, passed_over):

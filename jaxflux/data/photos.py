@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image
 
-from .dataset import PathLike
+from ..paths import PathLike, resolve
 
 Size = int | tuple[int, int]
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -54,7 +54,7 @@ def decode(path: PathLike, size: tuple[int, int] | None = None, out: np.ndarray 
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     """The image with its pixels not yet read. Any fault, then or later, names the file."""
-    with open(path, "rb") as file:
+    with resolve(path).open("rb") as file:
         try:
             with Image.open(file, formats=_FORMATS) as image:
                 if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:

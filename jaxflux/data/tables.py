@@ -3,15 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..paths import PathLike, resolve
 from . import cells, sheets
 from .cells import TableError
-from .dataset import Dataset, PathLike
+from .dataset import Dataset
 
 Columns = str | int | Iterable[str | int]
 _SUMMARY = re.compile(r"\b(totals?|sum|summe|gesamt|mean|average|итого|всего|合计|合計)\b", re.IGNORECASE)
@@ -62,7 +62,7 @@ def table(
     if not isinstance(skip, Iterable):
         raise ValueError(f"skip is a list of line numbers, such as [2] or range(1, 4), but is {skip!r}")
     try:
-        text = sheets.decode(Path(path).expanduser().read_bytes(), encoding, set(skip))
+        text = sheets.decode(resolve(path).read_bytes(), encoding, set(skip))
         sheet = sheets.read(
             text, separator, header, [name for name in chosen + targets if isinstance(name, str)]
         )

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tree
+from ..paths import PathLike
 from .graph.nodes import ExportError, Kind, Node
 from .loops.elements import LARGE
 from .loops.function import Function
 from .loops.listing import Language, layout, plain_text
-from .names import PathLike, function_name, output_path, write_file
+from .names import function_name, output_path, write_file
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from .names import PathLike
+from ..paths import PathLike, resolve
 
 LIBRARY_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 
@@ -54,7 +54,7 @@ def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
     [0.0, 3.0]
     >>> folder.cleanup()
     """
-    path = Path(path).resolve()
+    path = resolve(path).resolve()
     library = path.with_suffix(LIBRARY_SUFFIX)
     command = [*find_compiler(), "-std=c99", "-shared", "-fPIC", *flags, str(path), "-o", str(library), "-lm"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Tree
+from ..paths import PathLike
 from .julia import KEYWORDS, Source, string_literal
-from .names import PathLike, check_distinct, identifier, output_path, port_names, write_file
+from .names import check_distinct, identifier, output_path, port_names, write_file
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 

@@ -14,9 +14,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ..arrays import Tree
+from ..paths import PathLike
 from .c import MAX_STACK, Source
 from .compiler import LIBRARY_SUFFIX, compile_c, find_compiler
-from .names import PathLike, check_distinct, function_name, output_path, port_names, write_file
+from .names import check_distinct, function_name, output_path, port_names, write_file
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 

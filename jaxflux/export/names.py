@@ -1,17 +1,17 @@
 """Users' text on its way into generated code: it becomes an identifier, or is refused."""
 
-import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-PathLike = str | os.PathLike[str]
+from ..paths import PathLike, resolve
+
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 
 def output_path(path: PathLike, suffix: str) -> Path:
     """`path`, which gets `suffix` if it has none."""
-    path = Path(path)
+    path = resolve(path)
     if path.suffix.lower() not in ("", suffix):
         raise ValueError(f"expected a file name that ends in {suffix}, but got {path.name!r}")
     return path if path.suffix else path.with_suffix(suffix)

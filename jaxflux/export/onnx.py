@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..arrays import Tree
-from .names import PathLike, output_path, write_file
+from ..paths import PathLike
+from .names import output_path, write_file
 from .tracing.program import Program
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree
-from ..layers.base import placeholder
+from ..layers.calling import placeholder
 from ..layers.nesting import Place, as_layer
 from ..layers.padded import without_lengths
 from .flux_graph import Step, arrays_in, signals, take_apart

@@ -2,12 +2,12 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Tree
+from ..paths import resolve
 
 
 def read_flux_state(path: str | os.PathLike[str]) -> Tree:
@@ -23,7 +23,7 @@ def read_flux_state(path: str | os.PathLike[str]) -> Tree:
     [[1.0, 3.0], [2.0, 4.0]]
     """
     try:
-        return json.loads(Path(path).read_bytes(), object_hook=_decoded)
+        return json.loads(resolve(path).read_bytes(), object_hook=_decoded)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a whole Flux state in JSON: {error}") from None
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import Tree
 from ..layers import Chain, Layer, Maxout, PairwiseFusion, Parallel, SkipConnection, add
-from ..layers.base import output_example
+from ..layers.calling import output_example
 from ..layers.nesting import Function, Place, label
 from ..layers.sizes import describe_place
 

@@ -74,7 +74,7 @@ def sample_axes(julia: np.ndarray, rank: int, layout: str) -> np.ndarray:
 
 def _is_opaque(step: Step) -> bool:
     """Whether only running the step explains it: a function, or a user's layer without parameters."""
-    own = type(step.layer).__module__.startswith("jaxflux.layers")
+    own = step.layer._promises("layout")
     return isinstance(step.layer, Function) or not (own or jax.tree.leaves(step.params))
 
 

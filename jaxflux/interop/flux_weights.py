@@ -161,7 +161,7 @@ def _check_settings(step: Step) -> None:
 
 
 def _settings(layer: Any) -> dict[str, Any]:
-    if not type(layer).__module__.startswith("jaxflux.layers"):
+    if not layer._promises("settings"):
         return {}
     settings = {field: getattr(layer, name) for name, field in _SETTINGS.items() if hasattr(layer, name)}
     if isinstance(layer, layers.MaxPool | layers.MeanPool):

@@ -3,8 +3,7 @@
 Which form runs follows from the platform and the shapes alone (choice.py), so results repeat.
 """
 
-from .choice import default_platform, tuned_for_cpu
-from .compiler import ONE_KERNEL, WORTH_SPLITTING, jit_program
+from .choice import default_platform, is_debugging, is_jit_disabled, is_tuned, tuned_for_cpu
 from .convolution import correlate
 from .dense import affine, is_tall, matmul
 from .hints import stored
@@ -21,12 +20,8 @@ from .layout import (
 from .normalisation import moments, normalise_channels
 from .pooling import max_pool, mean_pool
 from .recurrence import recur
-from .work import Work, work_of
 
 __all__ = [
-    "ONE_KERNEL",
-    "WORTH_SPLITTING",
-    "Work",
     "activate",
     "add_bias",
     "affine",
@@ -36,8 +31,10 @@ __all__ = [
     "default_platform",
     "first_largest",
     "flatten",
+    "is_debugging",
+    "is_jit_disabled",
     "is_tall",
-    "jit_program",
+    "is_tuned",
     "matmul",
     "max_pool",
     "mean_pool",
@@ -48,5 +45,4 @@ __all__ = [
     "split_heads",
     "stored",
     "tuned_for_cpu",
-    "work_of",
 ]

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from ..activation_functions import ELEMENTWISE, identity, logsoftmax, softmax
-from ..descriptions import by_value
+from ..activation_functions import identity, is_elementwise, logsoftmax, softmax
 from .choice import is_tuned
 from .hints import stored, transposed
 
@@ -37,7 +36,7 @@ def add_bias(x: jax.Array, bias: jax.Array | None, axis: int = -1) -> jax.Array:
 
 def activate(y: jax.Array, activation: Activation, restore: Activation = identity) -> jax.Array:
     """`activation(restore(y))`. An element-wise activation goes first, so that the transposes can meet."""
-    if by_value(getattr(activation, "func", activation)) in ELEMENTWISE:
+    if is_elementwise(activation):
         return restore(activation(y))
     y = restore(y)
     if activation is softmax or activation is logsoftmax:
@@ -71,7 +70,7 @@ def flatten(x: jax.Array) -> jax.Array:
     """`x.reshape(len(x), -1)`. Feature maps keep their batch innermost; a picture never had it there."""
     if x.ndim > 2 and x.shape[-1] > 3 and is_tuned(x) and batch_goes_inward(x.shape):
         return stored(transposed(turn(x), (*range(1, x.ndim - 1), 0, x.ndim - 1)).reshape(-1, len(x))).T
-    return x.reshape(len(x), math.prod(x.shape[1:]))
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 def split_heads(x: jax.Array, heads: int) -> jax.Array:

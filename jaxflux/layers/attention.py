@@ -12,10 +12,11 @@ import numpy as np
 
 from .. import kernels
 from ..activation_functions import identity
-from ..arrays import Tree, as_array, is_float
+from ..arrays import Tree, as_array, is_float, to_dtype, widened
 from ..descriptions import renamed
 from ..initialisers import Initialiser, glorot_uniform
-from .base import Key, Layer, compute_dtype, to_dtype
+from .base import Key, Layer
+from .calling import compute_dtype
 from .dense import Dense
 from .dropout import Dropout
 from .padded import Padded, cleared, over_steps, without_lengths
@@ -46,7 +47,7 @@ def add_positions(x: Any) -> Any:
     """
     if isinstance(x, Padded):
         return over_steps(add_positions, x)
-    x = to_dtype(jnp.asarray(x), None, keep_integers=False)
+    x = jnp.asarray(to_dtype(as_array(x), None, keep_integers=False))
     steps, features = np.ogrid[: x.shape[-2], : x.shape[-1]]
     angles = steps / 10000 ** (features // 2 * 2 / x.shape[-1])
     code = np.where(features % 2, np.cos(angles), np.sin(angles))
@@ -74,12 +75,12 @@ def dot_product_attention(
     >>> output.tolist(), weights.tolist()
     ([[2.0]], [[[0.5, 0.5, 0.0]]])
     """
-    q, k, v = map(jnp.asarray, (q, k, v))
+    q, k, v = (jnp.asarray(to_dtype(as_array(x), None, keep_integers=False)) for x in (q, k, v))
+    dtype = jnp.result_type(q, k, v)
     if problem := _mismatch(q, k, v, nheads):
         raise ValueError(f"attention needs {problem}, but got the shapes {q.shape}, {k.shape} and {v.shape}")
-    q, k, v = (kernels.split_heads(x, nheads) for x in (q, k, v))
-    scores = kernels.matmul(q / math.sqrt(q.shape[-1]), k.mT)
-    logits = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    q, k, v = (kernels.split_heads(widened(x), nheads) for x in (q, k, v))
+    logits = kernels.matmul(q / math.sqrt(q.shape[-1]), k.mT)
     if mask is not None:
         mask = _spread("mask", mask, logits.shape)
     if bias is not None:
@@ -91,11 +92,10 @@ def dot_product_attention(
     shares = shares if mask is None else jnp.where(mask, shares, 0)
     total = shares.sum(-1, keepdims=True)
     total = jnp.where(total == 0, 1, total)
-    weights = fdrop((shares / total).astype(scores.dtype))
-    if fdrop is identity and shares.dtype == scores.dtype:
-        # There are fewer outputs than weights to divide.
-        return kernels.merge_heads(kernels.matmul(shares, v) / total), weights
-    return kernels.merge_heads(kernels.matmul(weights, v)), weights
+    weights = fdrop(shares / total)
+    # There are fewer outputs than weights to divide.
+    y = kernels.matmul(shares, v) / total if fdrop is identity else kernels.matmul(weights, v)
+    return kernels.merge_heads(y).astype(dtype), weights.astype(dtype)
 
 
 def _mismatch(q: jax.Array, k: jax.Array, v: jax.Array, nheads: int) -> str | None:
@@ -179,10 +179,6 @@ class MultiHeadAttention(Layer):
                 )
         return sizes
 
-    @property
-    def batch_ndim(self) -> int:
-        return 3
-
     def setup(self, key: jax.Array, x: Any) -> Tree:
         examples = (x,) * 3 if isinstance(x, NoExample) else without_lengths(self._unpack(x)[0])
         q, k, v = map(input_size, _each(self.in_features, 3), examples)
@@ -253,10 +249,6 @@ class MultiHeadAttention(Layer):
         return (
             functools.reduce(jnp.logical_and, [_spread("mask", m, shape) for m in masks]) if masks else None
         )
-
-    @property
-    def keeps_integers(self) -> bool:
-        return True
 
 
 def _as_mask(mask: Any) -> Any:

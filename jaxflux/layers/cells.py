@@ -10,7 +10,7 @@ from .. import kernels
 from ..activation_functions import sigmoid, tanh
 from ..arrays import Tree
 from ..initialisers import Initialiser, glorot_uniform
-from .base import Activation, Layer
+from .base import Activation, Layer, OnFloats
 from .sizes import NoExample, Size, SizeError, check_input, check_sizes, input_size
 
 __all__ = ["GRUCell", "GRUv3Cell", "LSTMCell", "RNNCell", "initialstates"]
@@ -64,7 +64,7 @@ def batch_state(layer: Layer, cell: Any, state: Tree, batch: tuple[int, ...], dt
     return jax.tree.map(spread, initial, state)
 
 
-class CellOptions(Layer):
+class CellOptions(OnFloats):
     """The arguments that a cell and its layer share."""
 
     in_features: Size

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ..arrays import Tree, wide_dtype
 from ..descriptions import by_value, is_builtin
 from .base import Activation, Layer
 from .nesting import Container, Function, Name, as_layer, gather
-from .padded import Padded, over_steps
+from .padded import Padded, over_steps, without_lengths
 from .sizes import SizeError
 
 __all__ = [
@@ -88,6 +89,8 @@ def _connection_child(connection: Any, name: Name) -> dict[Name, Layer]:
 def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
     if isinstance(owner.connection, Layer):
         return run(list(owner.children())[-1], tuple(outputs) if len(outputs) > 1 else outputs[0])
+    if owner.connection is tuple:
+        return tuple(outputs)
     try:
         if is_builtin(owner.connection) and all(isinstance(output, Padded) for output in outputs):
             return over_steps(owner.connection, *outputs)
@@ -121,18 +124,12 @@ class _Series(Container):
 
     def __getitem__(self, index: Name | slice) -> Any:
         if isinstance(index, slice):
-            return self._with_layers(self.layers[index], self.names and self.names[index])
+            return self._with_fields(layers=self.layers[index], names=(self.names or ())[index] or None)
         if isinstance(index, str):
             if index not in self._keys():
                 raise KeyError(f"no layer is named {index!r}; the layers are {list(self._keys())}")
             index = self._keys().index(index)
         return self.layers[index]
-
-    def _with_layers(self, layers: tuple[Any, ...], names: tuple[str, ...] | None) -> Any:
-        build: Any = type(self)
-        if hasattr(self, "connection"):
-            build = functools.partial(build, self.connection)
-        return build(**dict(zip(names, layers))) if names else build(*layers)
 
 
 class Chain(_Series):
@@ -149,6 +146,17 @@ class Chain(_Series):
     Dense(2, 4)
     """
 
+    def slice(self, params: Tree, start: int | None = None, stop: int | None = None) -> tuple["Chain", Tree]:
+        """`model[start:stop]` and its parameters. A dict has no order to slice, so named layers need this.
+
+        >>> model = jf.Chain(z=jf.Dense(4, 2), a=jf.Dense(2, 4))
+        >>> part, params = model.slice(model.init(0), 0, 1)
+        >>> part, list(params)
+        (Chain(z=Dense(4, 2)), ['z'])
+        """
+        part = self[start:stop]
+        return part, {name: params[name] for name in part.names or ()} if self.names else params[start:stop]
+
     def wire(self, run: Run, x: Any) -> Any:
         for name in self._keys():
             x = run(name, x)
@@ -159,22 +167,24 @@ class Chain(_Series):
         return [(name, x) for name, c in children if not (isinstance(c, Function) and c.passes_on)][:1]
 
     def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
-        if isinstance(x, list) and self.keeps_integers and isinstance(self[0], Layer):
+        # Raw inputs, such as times or identifiers, reach the first layer unrounded in a 16-bit model.
+        dtype = None if dtype is None else wide_dtype(dtype)
+        if isinstance(x, list) and self.traits.keeps_integers and isinstance(self[0], Layer):
             # The first layer may read a list in its own way, as EmbeddingBag does.
             self.check_values(x)
             return self[0].convert(x, dtype)
         return super().convert(x, dtype)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
-        if not self.layers or type(self) is not Chain:
+        if not (self.layers and self._promises("split_activation")):
             return self, None
         last, activation = as_layer(self.layers[-1]).split_activation()
-        return self._with_layers((*self.layers[:-1], last), self.names), activation
+        return self._with_fields(layers=(*self.layers[:-1], last)), activation
 
-    @functools.cached_property
-    def keeps_integers(self) -> bool:  # type: ignore[override]
+    @property
+    def keeps_integers(self) -> bool:
         deciding = (c for c in self.children().values() if not (isinstance(c, Function) and c.passes_on))
-        return next((child.keeps_integers for child in deciding), False)
+        return next((child.traits.keeps_integers for child in deciding), False)
 
 
 class _Connected(_Series):
@@ -198,7 +208,7 @@ class Parallel(_Connected):
 
     A tuple of inputs gives each branch its own, `connection(f(x1), g(x2))`, and a single branch takes
     them all in turn, `connection(f(x1), f(x2))`. The parameters are those of a `Chain`; where the
-    connection is a layer, its own come last.
+    connection is a layer, its own come last. The connection `tuple` gives the outputs as they are.
 
     >>> model = jf.Parallel(jf.vcat, jf.Dense(4, 3), jf.Dense(4, 2))
     >>> model(model.init(0), np.ones((5, 4))).shape
@@ -262,9 +272,10 @@ class Maxout(_Series):
 
     def wire(self, run: Run, x: Any) -> Any:
         outputs = [run(name, x) for name in self._keys()]
-        if len(shapes := {output.shape for output in outputs}) > 1:
+        if len(shapes := {output.shape for output in without_lengths(outputs)}) > 1:
             raise SizeError(self, f"needs outputs of one shape, but its layers give {sorted(shapes)}")
-        return functools.reduce(jnp.maximum, outputs)
+        largest = lambda *arrays: functools.reduce(jnp.maximum, arrays)
+        return over_steps(largest, *outputs) if isinstance(outputs[0], Padded) else largest(*outputs)
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         return [(name, x) for name in self._keys()]

@@ -87,11 +87,6 @@ class _Convolution(Activated):
         """`pad` as `(low, high)` for each axis."""
         return padding(self.pad, same=self._reach)
 
-    def _weight(self, params: Tree) -> jax.Array:
-        if (shape := params["weight"].shape)[:-2] != self.kernel:
-            raise SizeError(self, f"got a weight of shape {shape}. Are the parameters another model's?")
-        return params["weight"]
-
     def _flipped(self, weight: jax.Array) -> jax.Array:
         return jnp.flip(weight, tuple(range(len(self.kernel))))
 
@@ -137,7 +132,7 @@ class Conv(_Grouped):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return self._correlate(x, self._flipped(self._weight(params)), params, self.groups)
+        return self._correlate(x, self._flipped(params["weight"]), params, self.groups)
 
 
 class CrossCor(_Grouped):
@@ -151,7 +146,7 @@ class CrossCor(_Grouped):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return self._correlate(x, self._weight(params), params, self.groups)
+        return self._correlate(x, params["weight"], params, self.groups)
 
 
 class DepthwiseConv(_Convolution):
@@ -170,7 +165,7 @@ class DepthwiseConv(_Convolution):
         check_image(self, x, len(self.kernel))
         groups = input_size(self.in_channels, x)
         self._weight_shape(groups)
-        return self._correlate(x, self._flipped(self._weight(params)), params, groups)
+        return self._correlate(x, self._flipped(params["weight"]), params, groups)
 
 
 class ConvTranspose(_Grouped):
@@ -197,7 +192,7 @@ class ConvTranspose(_Grouped):
         return (*kernel, out // self.groups, channels)
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        *kernel, out_per_group, channels = self._weight(params).shape
+        *kernel, out_per_group, channels = params["weight"].shape
         space = check_image(self, x, len(self.kernel), channels)
         by_group = params["weight"].reshape(*kernel, out_per_group, self.groups, -1)
         weight = by_group.swapaxes(-1, -3).reshape(*kernel, channels // self.groups, -1)

@@ -11,7 +11,7 @@ from ..activation_functions import identity
 from ..arrays import Tree
 from ..descriptions import renamed
 from ..initialisers import Initialiser, glorot_uniform, ones32
-from .base import Activated, Activation, Layer
+from .base import Activated, Activation
 from .sizes import Auto, Size, SizeError, check_input, check_sizes, input_size
 
 __all__ = ["Bilinear", "Dense", "Scale"]
@@ -40,13 +40,11 @@ class Dense(Activated):
     bias: bool = True
     initialiser: Initialiser = renamed(default=glorot_uniform, alias="init")
 
+    stepwise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_sizes(self, "in_features", "out_features")
-
-    @property
-    def stepwise(self) -> bool:
-        return True
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
         weight = self.initialiser(key, (input_size(self.in_features, x), self.out_features))
@@ -120,12 +118,6 @@ class OverLastAxes(Activated):
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = super().arguments()
         return (*args, kwargs.pop("activation")) if "activation" in kwargs else args, kwargs
-
-    def split_activation(self) -> tuple[Layer, Activation | None]:
-        if not type(self).__module__.startswith("jaxflux.layers"):
-            return self, None
-        build: Any = type(self)
-        return build(self.shape, **self.arguments()[1]), self.activation
 
     @property
     def stepwise(self) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree
-from .base import Key, Layer
+from .base import Key, OnFloats
 from .nesting import label
 from .sizes import SizeError, check_input
 
@@ -18,10 +18,12 @@ __all__ = ["AlphaDropout", "Dropout"]
 _SELU_AT_MINUS_INFINITY = -1.7580993408473766
 
 
-class _Dropout(Layer):
+class _Dropout(OnFloats):
     p: float
     _: KW_ONLY
     active: bool | None = None
+
+    stepwise = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.p, numbers.Real) and 0 <= self.p <= 1):
@@ -43,10 +45,6 @@ class _Dropout(Layer):
         # In float32 whatever JAX allows, so that a key always gives the same mask.
         keep = jax.random.bernoulli(key, np.float32(1 - self.p), shape)
         return self._drop(x, jnp.broadcast_to(keep, x.shape)), params
-
-    @property
-    def stepwise(self) -> bool:
-        return True
 
     def _mask_shape(self, x: jax.Array) -> tuple[int, ...]:
         return x.shape

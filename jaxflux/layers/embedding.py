@@ -47,10 +47,6 @@ class _Table(Layer):
         shape = (input_size(self.in_size, x), self.out_features)
         return {"weight": jnp.asarray(self.initialiser(key, shape))}
 
-    @property
-    def keeps_integers(self) -> bool:
-        return True
-
     def _check_indices(self, x: Any) -> None:
         if (
             isinstance(self.in_size, Auto)
@@ -93,15 +89,13 @@ class Embedding(_Table):
     _: KW_ONLY
     padding_idx: int | None = None
 
+    stepwise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.padding_idx is not None and not isinstance(self.in_size, Auto):
             self._check_padding(self.in_size)
             self.padding_idx = int(self.padding_idx)
-
-    @property
-    def stepwise(self) -> bool:
-        return True
 
     def _check_padding(self, size: int) -> None:
         if not (isinstance(self.padding_idx, numbers.Integral) and 0 <= int(self.padding_idx) < size):
@@ -159,11 +153,6 @@ class EmbeddingBag(_Table):
                 f"EmbeddingBag: reduction must be one of {list(_REDUCTIONS)} or a function, "
                 f"but is {self.reduction!r}"
             )
-
-    @property
-    def mixes_samples(self) -> bool:
-        # Offsets count from the start of the batch.
-        return True
 
     def check_values(self, x: Any) -> None:
         x = _with_offsets(x)

@@ -7,7 +7,8 @@ import jax
 
 from ..arrays import Tree
 from ..trees import trainable
-from .base import Layer, inlined, placeholder
+from .base import Layer
+from .calling import inlined, placeholder, setting
 from .nesting import Place, as_layer, label, recorded_outputs
 
 __all__ = ["activations", "outputsize", "summary"]
@@ -15,12 +16,8 @@ __all__ = ["activations", "outputsize", "summary"]
 
 def _record(model: Layer, params: Tree, x: Any) -> dict[Place, Any]:
     outputs: dict[Place, Any] = {}
-    token = recorded_outputs.set(outputs)
-    try:
-        with inlined():
-            outputs[()] = model(params, x)
-    finally:
-        recorded_outputs.reset(token)
+    with setting(recorded_outputs, outputs), inlined():
+        outputs[()] = model(params, x)
     return outputs
 
 

@@ -2,18 +2,20 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from .. import kernels
-from ..activation_functions import ELEMENTWISE, PER_SAMPLE, identity, treats_samples_apart
+from ..activation_functions import OVER_FEATURES, identity, treats_steps_apart
 from ..arrays import Tree
-from ..descriptions import as_code, by_value, is_builtin, public_name
+from ..descriptions import as_code, by_value, is_builtin
 from ..trees import STATE
-from .base import Activation, Key, Layer, apply_inside, output_example
+from .base import Activation, Key, Layer
+from .calling import output_example, setting
 from .padded import without_lengths
+from .reshaping import flatten
 from .sizes import NoExample, SizeError, describe_place
 
 Name = int | str
@@ -23,17 +25,10 @@ _place = contextvars.ContextVar[Place]("place", default=())
 # Where `summary` collects each layer's output.
 recorded_outputs = contextvars.ContextVar[dict[Place, Any] | None]("recorded_outputs", default=None)
 # Marks the scopes in a traced program that name a layer; profiles and export read them.
-SCOPE_PREFIX = "layer:"
-
-# The library's other functions that treat each sample by itself.
-_BATCH_NDIM: dict[str | None, int] = {
-    **dict.fromkeys(("add", "multiply", "subtract"), 1),
-    **dict.fromkeys(("flatten", "last_step", "mean_over_time", "vcat"), 2),
-    "add_positions": 3,
-}
+_SCOPE_PREFIX = "layer:"
 
 
-class Function(Layer):
+class Function(Layer, builtin=True):
     """A plain function of an array, as a layer without parameters."""
 
     function: Callable[..., Any]
@@ -42,8 +37,13 @@ class Function(Layer):
         return kernels.activate(x, self.function) if hasattr(x, "ndim") and x.ndim else self.function(x)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
-        known = by_value(getattr(self.function, "func", self.function)) in PER_SAMPLE - {identity}
+        known = by_value(getattr(self.function, "func", self.function)) in OVER_FEATURES - {identity}
         return (Function(identity), self.function) if known else (self, None)
+
+    @property
+    def _computes(self) -> bool:  # type: ignore[override]
+        # A function of the user's gets the values as they are, and chooses its own types.
+        return is_builtin(self.function)
 
     @property
     def keeps_integers(self) -> bool:
@@ -51,21 +51,12 @@ class Function(Layer):
 
     @property
     def stepwise(self) -> bool:
-        return by_value(self.function) in PER_SAMPLE
-
-    @property
-    def mixes_samples(self) -> bool:
-        return not (treats_samples_apart(self.function) or public_name(self.function) in _BATCH_NDIM)
-
-    @property
-    def batch_ndim(self) -> int:
-        over_features = by_value(self.function) in PER_SAMPLE - ELEMENTWISE
-        return 2 if over_features else _BATCH_NDIM.get(public_name(self.function), 1)
+        return treats_steps_apart(self.function)
 
     @property
     def passes_on(self) -> bool:
         """Whether the function only rearranges values, so that the next layer decides their type."""
-        return is_builtin(self.function) and as_code(self.function) in ("identity", "flatten")
+        return self.function is identity or self.function is flatten
 
 
 def as_layer(layer: Any) -> Layer:
@@ -84,21 +75,31 @@ def label(layer: Layer) -> str:
     return as_code(layer.function if isinstance(layer, Function) else layer, None)
 
 
+def layers_in(scopes: Iterable[str]) -> tuple[tuple[str, str], ...]:
+    """The name and the title of each layer round an operation of a trace, outermost first."""
+    parts = (
+        scope.removeprefix(_SCOPE_PREFIX).partition(":")
+        for scope in scopes
+        if scope.startswith(_SCOPE_PREFIX)
+    )
+    return tuple((name, title) for name, _, title in parts)
+
+
 @contextlib.contextmanager
 def _at(name: Name, layer: Layer) -> Iterator[Place]:
     place = (*_place.get(), name)
-    token = _place.set(place)
     try:
-        yield place
+        with setting(_place, place):
+            yield place
     except SizeError as error:
         error.place = error.place or place
         raise
     except Exception as error:
         if not any(note.startswith("in the layer ") for note in getattr(error, "__notes__", ())):
-            error.add_note(f"in the layer {label(layer)} at {describe_place(place)}")
+            error.add_note(where := f"in the layer {label(layer)} at {describe_place(place)}")
+            if type(error) is FloatingPointError:
+                error.args = (f"{error}, {where}",)
         raise
-    finally:
-        _place.reset(token)
 
 
 class Children:
@@ -148,12 +149,13 @@ class Apply(Children):
 
     def __init__(self, parent: Layer, params: Tree, training: bool, key: Key) -> None:
         super().__init__(parent, key)
-        given = params if isinstance(params, dict) else dict(enumerate(params))
+        given = params if isinstance(params, Mapping) else dict(enumerate(params))
         if given.keys() != self._layers.keys():
             raise SizeError(
                 parent,
                 f"has the layers {list(self._layers)}, but got parameters for {list(given)}. "
-                "Are they another model's? A slice of a model takes the same slice of the parameters",
+                "Are they another model's? A slice of a model takes the same slice of the parameters, "
+                "and model.slice(params, start, stop) gives both",
             )
         self._params.update(given)
         self._training = training
@@ -161,9 +163,9 @@ class Apply(Children):
     def __call__(self, name: Name, x: Any) -> Any:
         layer = self._layers[name]
         title = label(layer) if isinstance(layer, Function) else type(layer).__name__
-        with _at(name, layer) as place, jax.named_scope(f"{SCOPE_PREFIX}{name}:{title}"):
-            y, self._params[name] = apply_inside(
-                layer, self._params[name], x, self._training, self._next_key(name)
+        with _at(name, layer) as place, jax.named_scope(f"{_SCOPE_PREFIX}{name}:{title}"):
+            y, self._params[name] = layer.apply(
+                self._params[name], x, training=self._training, key=self._next_key(name)
             )
         if (outputs := recorded_outputs.get()) is not None:
             outputs[place] = without_lengths(y)
@@ -172,6 +174,14 @@ class Apply(Children):
 
 class Container(Layer):
     """A layer made of others. It writes `children` and `wire`, which serves both `init` and `apply`."""
+
+    @property
+    def _computes(self) -> bool:  # type: ignore[override]
+        return type(self).setup is not Container.setup
+
+    @property
+    def keeps_integers(self) -> bool:
+        return any(child.traits.keeps_integers for child in self.children().values())
 
     def wire(self, run: Callable[[Name, Any], Any], x: Any) -> Any:
         """The output, where `run(name, x)` is the output of that child."""
@@ -182,7 +192,7 @@ class Container(Layer):
         return []
 
     def check_values(self, x: Any) -> None:
-        if self.keeps_integers:
+        if self.traits.keeps_integers:
             children = self.children()
             for name, part in self.entries(x):
                 with _at(name, children[name]):

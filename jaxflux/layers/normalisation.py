@@ -1,5 +1,6 @@
 """Layers that standardise their input. They differ in the axes over which they take mean and variance."""
 
+import contextvars
 import math
 from dataclasses import KW_ONLY
 from typing import Any
@@ -12,6 +13,7 @@ from ..activation_functions import identity
 from ..arrays import Tree, widened
 from ..descriptions import renamed
 from ..initialisers import Initialiser, ones32, zeros32
+from ..traces.rows import BATCH_STATISTICS
 from ..trees import STATE
 from .base import Activated, Activation, Key
 from .dense import OverLastAxes, scale_and_shift
@@ -21,6 +23,9 @@ from .windows import check_image
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm"]
 
 Axes = tuple[int, ...]
+
+# True while a job traces its largest batch. A short last one may have a single row; this one may not.
+full_batch = contextvars.ContextVar("full_batch", default=False)
 
 
 def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, eps: float) -> jax.Array:
@@ -88,13 +93,23 @@ class _TrackingNorm(_ChannelNorm):
         axes = self._axes(x)
         count = math.prod(x.shape[axis] for axis in axes)
         active = training if self.active is None else self.active
+        if active and count == 1 and full_batch.get():
+            raise SizeError(
+                self,
+                f"could never train: an input of shape {x.shape} gives it one value a channel, which has no "
+                "variance. Use a batch_size (or a microbatch) above 1, or LayerNorm or GroupNorm",
+            )
         # A single value has no variance, and says too little about the mean.
-        recalls = self.track_stats and not (active and count > 1 and x.size)
+        recalls = self.track_stats and not (active and count != 1 and x.size != 0)
         given = (params[STATE]["mean"], params[STATE]["variance"]) if recalls else None
         affine = (params["scale"], params["bias"]) if self.affine else None
-        y, (mean, variance) = kernels.normalise_channels(x, axes, given, self.eps, affine, self.activation)
-        if self.track_stats and training and not recalls:
-            params = {**params, STATE: self._tracked(params[STATE], mean, variance * (count / (count - 1)))}
+        with jax.named_scope(BATCH_STATISTICS):
+            y, (mean, variance) = kernels.normalise_channels(
+                x, axes, given, self.eps, affine, self.activation
+            )
+            if self.track_stats and training and not recalls:
+                unbiased = variance * (count / (count - 1))
+                params = {**params, STATE: self._tracked(params[STATE], mean, unbiased)}
         return y, params
 
     def _tracked(self, state: Tree, mean: jax.Array, variance: jax.Array) -> Tree:
@@ -128,10 +143,6 @@ class BatchNorm(_TrackingNorm):
     def _axes(self, x: jax.Array) -> Axes:
         return tuple(range(x.ndim - 1))
 
-    @property
-    def mixes_samples(self) -> bool:
-        return True
-
 
 class InstanceNorm(_TrackingNorm):
     """`BatchNorm`'s formula and options, with `mean` and `variance` over the space of each `(N, *space, C)`.
@@ -148,10 +159,6 @@ class InstanceNorm(_TrackingNorm):
 
     def _axes(self, x: jax.Array) -> Axes:
         return tuple(range(1, 1 + len(check_image(self, x))))
-
-    @property
-    def mixes_samples(self) -> bool:
-        return self.track_stats or super().mixes_samples
 
 
 class GroupNorm(_ChannelNorm):
@@ -176,7 +183,7 @@ class GroupNorm(_ChannelNorm):
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         self._check(params, x)
-        shape = (len(x), math.prod(x.shape[1:-1]), self.groups, self._group_size(x.shape[-1]))
+        shape = (x.shape[0], math.prod(x.shape[1:-1]), self.groups, self._group_size(x.shape[-1]))
         grouped = widened(x).reshape(shape)
         z = _standardise(grouped, *kernels.moments(grouped, (1, 3)), self.eps)
         return _finish(self, params, z.reshape(x.shape), x)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import as_array
+from ..arrays import as_array, is_float, to_dtype, widened
 
 __all__ = ["Padded", "last_step", "mean_over_time", "pad_sequences"]
 
@@ -92,8 +92,9 @@ def mean_over_time(x: Any) -> jax.Array:
     if not isinstance(x, Padded):
         return _sequences("mean_over_time", x).mean(-2)
     steps, lengths = x = cleared(x)
-    total = jnp.sum(steps, lengths.ndim)
-    return total / aligned(jnp.maximum(x.mask.sum(-1), 1), total)
+    total = jnp.sum(widened(steps), lengths.ndim)
+    mean = total / aligned(jnp.maximum(x.mask.sum(-1), 1), total)
+    return mean.astype(steps.dtype) if is_float(steps) else mean
 
 
 def _sequences(caller: str, x: Any) -> jax.Array:
@@ -102,7 +103,7 @@ def _sequences(caller: str, x: Any) -> jax.Array:
             f"{caller} expects sequences, but got a tuple: leave out the layer's return_state=True, "
             "or give attention return_weights=False"
         )
-    if (x := jnp.asarray(x)).ndim not in (2, 3):
+    if (x := jnp.asarray(to_dtype(as_array(x), None, True))).ndim not in (2, 3):
         raise ValueError(f"{caller} expects the axes (batch, time, features), but got shape {x.shape}")
     return x
 

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY
 import jax
 
 from .. import kernels
-from ..arrays import Tree, widened
-from .base import Layer
+from ..arrays import Tree
+from .base import OnFloats
 from .sizes import SizeError
 from .windows import (
     Pad,
@@ -23,11 +23,7 @@ from .windows import (
 __all__ = ["AdaptiveMaxPool", "AdaptiveMeanPool", "GlobalMaxPool", "GlobalMeanPool", "MaxPool", "MeanPool"]
 
 
-def _mean_pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding) -> jax.Array:
-    return kernels.mean_pool(widened(x), window, stride, pad).astype(x.dtype)
-
-
-class _Pool(Layer):
+class _Pool(OnFloats):
     window: Sizes
     _: KW_ONLY
     pad: Pad = 0
@@ -57,7 +53,11 @@ class MaxPool(_Pool):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return kernels.max_pool(x, *self._windows(x))
+        windows = self._windows(x)
+        for length, size, step, (low, high) in zip(x.shape[1:-1], *windows):
+            if low >= size or (low + length + high - size) // step * step >= low + length:
+                raise SizeError(self, "has a window wholly in the padding, which has no maximum: pad less")
+        return kernels.max_pool(x, *windows)
 
 
 class MeanPool(_Pool):
@@ -68,10 +68,10 @@ class MeanPool(_Pool):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return _mean_pool(x, *self._windows(x))
+        return kernels.mean_pool(x, *self._windows(x))
 
 
-class _AdaptivePool(Layer):
+class _AdaptivePool(OnFloats):
     size: Sizes
 
     def __post_init__(self) -> None:
@@ -105,10 +105,10 @@ class AdaptiveMeanPool(_AdaptivePool):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return _mean_pool(x, *self._windows(x))
+        return kernels.mean_pool(x, *self._windows(x))
 
 
-class GlobalMaxPool(Layer):
+class GlobalMaxPool(OnFloats):
     """Each channel's maximum, from `(N, *space, C)` to `(N, 1, ..., 1, C)`.
 
     >>> jf.GlobalMaxPool()({}, [[[1], [4], [3]]]).tolist()
@@ -120,7 +120,7 @@ class GlobalMaxPool(Layer):
         return kernels.max_pool(x, space, space, ((0, 0),) * len(space))
 
 
-class GlobalMeanPool(Layer):
+class GlobalMeanPool(OnFloats):
     """Each channel's mean, from `(N, *space, C)` to `(N, 1, ..., 1, C)`.
 
     >>> jf.GlobalMeanPool()({}, [[[1], [4]]]).tolist()

@@ -12,7 +12,8 @@ from .. import kernels
 from ..activation_functions import tanh
 from ..arrays import Tree
 from ..trees import in_state
-from .base import Activation, Key, Layer, compute_dtype
+from .base import Activation, Key, Layer
+from .calling import compute_dtype
 from .cells import (
     Cell,
     CellOptions,
@@ -42,7 +43,10 @@ def _run_in_halves(cell: Cell, params: Tree, state: Tree, x: jax.Array, mask: An
         y, new_state = cell.step(params, inputs[0], recurrent, state)
         return _where_real(inputs[1], new_state, state), y
 
-    return kernels.recur(step, params["hidden_weight"], params, state, (cell.project(params, x), mask))
+    weight, inputs = params["hidden_weight"], (cell.project(params, x), mask)
+    if kernels.is_tuned(x, weight):
+        return kernels.recur(step, weight, params, state, inputs)
+    return jax.lax.scan(lambda h, now: step(params, h, jax.tree.leaves(h)[0] @ weight, now), state, inputs)
 
 
 class _Recurrent(Layer):
@@ -64,7 +68,11 @@ class _Recurrent(Layer):
         state = batch_state(self, cell, state, x.shape[:time], compute_dtype(params))
         mask = None if padded is None else padded.mask.T
         # A subclass that writes its own forward or apply has to be run through it.
-        if isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (Cell.forward, Cell.apply):
+        in_halves = isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (
+            Cell.forward,
+            Cell.apply,
+        )
+        if in_halves:
             check_input(self, x, len(params["input_weight"]), axes=("batch", "time", "features")[1 - time :])
             state, y = _run_in_halves(cell, params, state, jnp.moveaxis(x, time, 0), mask)
         else:
@@ -120,15 +128,7 @@ class _Recurrent(Layer):
 
     @property
     def keeps_integers(self) -> bool:
-        return self._cell.keeps_integers
-
-    @property
-    def mixes_samples(self) -> bool:
-        return super().mixes_samples or self._cell.mixes_samples
-
-    @property
-    def batch_ndim(self) -> int:
-        return 3
+        return self._cell.traits.keeps_integers
 
 
 class Recurrence(_Recurrent):
@@ -158,7 +158,7 @@ class Recurrence(_Recurrent):
             raise TypeError(f"Recurrence takes a cell, such as LSTMCell(4, 3), but got {self.cell!r}")
 
 
-class _OfCell(_Recurrent, CellOptions):
+class _OfCell(_Recurrent, CellOptions):  # type: ignore[override]
     """A `Recurrence` that builds its cell from its own arguments."""
 
     cell_type: ClassVar[type[Cell]]

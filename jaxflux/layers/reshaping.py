@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import kernels
 from ..arrays import Tree, as_array
-from .base import Layer
+from .base import OnFloats
 from .sizes import SizeError, check_input, check_sizes
 from .windows import Sizes, check_image
 
@@ -33,7 +33,7 @@ def flatten(x: jax.Array) -> jax.Array:
     return kernels.flatten(x)
 
 
-class Upsample(Layer):
+class Upsample(OnFloats):
     """Resizes the spatial axes of `(N, *space, C)` by `scale`, or to `size`; each is a number or one an axis.
 
     The mode `"nearest"` repeats each value a whole number of times. `"linear"`, `"bilinear"` and
@@ -117,7 +117,7 @@ def _interpolate(x: jax.Array, axis: int, length: int, align_corners: bool) -> j
     return below + share * (above - below)
 
 
-class PixelShuffle(Layer):
+class PixelShuffle(OnFloats):
     """Moves channels into space: from `(N, d1, d2, C * r**2)` to `(N, d1 * r, d2 * r, C)`, at any rank.
 
     `y[n, i * r + a, j * r + b, c] = x[n, i, j, a + b * r + c * r**2]`, where `r` is the factor.
@@ -139,6 +139,6 @@ class PixelShuffle(Layer):
             raise SizeError(
                 self, f"expects a multiple of {r**rank} channels, but the input's shape is {x.shape}"
             )
-        blocks = x.reshape(len(x), *space, channels, *[r] * rank)
+        blocks = x.reshape(x.shape[0], *space, channels, *[r] * rank)
         interleaved = [axis for d in range(1, rank + 1) for axis in (d, blocks.ndim - d)]
-        return blocks.transpose(0, *interleaved, rank + 1).reshape(len(x), *[n * r for n in space], channels)
+        return blocks.transpose(0, *interleaved, rank + 1).reshape(-1, *[n * r for n in space], channels)

@@ -9,7 +9,7 @@ from .padded import Padded
 __all__ = ["SizeError", "auto"]
 
 
-class Auto(Description):
+class Auto(Description, builtin=True):
     """An input size that `init` takes from its `example`.
 
     >>> jf.Dense(jf.auto, 2).init(0, np.zeros((1, 5)))["weight"].shape
@@ -25,7 +25,7 @@ Size = int | Auto
 
 
 class SizeError(ValueError):
-    """A layer got an input that doesn't fit it. `place` is the path to the layer, as in `model[1][0]`.
+    """A layer's input or parameters don't fit it. `place` is the path to the layer, as in `model[1][0]`.
 
     >>> model = jf.Chain(jf.Dense(2, 3), jf.Dense(4, 1))
     >>> try:

@@ -1,6 +1,5 @@
 """Weight normalisation: a layer's weight learnt as a length and a direction."""
 
-import dataclasses
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -14,6 +13,8 @@ from .dense import Bilinear
 from .nesting import Apply, Container, Setup
 
 __all__ = ["WeightNorm", "remove_weight_norms"]
+
+_TINY = 1e-30
 
 
 class WeightNorm(Container):
@@ -52,7 +53,9 @@ class WeightNorm(Container):
         if self.which not in names:
             raise ValueError(f"WeightNorm: {self.layer} has the arrays {names}, and no {self.which!r}")
         weight = jnp.asarray(params[self.which])
-        gain = self._norm(weight).astype(weight.dtype)
+        # `v` starts at length 1, beside which `eps` is nothing, however small the weights are.
+        unit = jnp.maximum(jnp.abs(weight).max(self.norm_axes(weight.ndim), keepdims=True), _TINY)
+        gain = jnp.where(unit > _TINY, unit, 1) * self._norm(weight / unit).astype(weight.dtype)
         return {"layer": {**params, self.which: weight / gain}, "gain": gain}
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
@@ -71,8 +74,10 @@ class WeightNorm(Container):
         return np.lib.array_utils.normalize_axis_tuple(default if self.axis is None else self.axis, rank)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
+        if not self._promises("split_activation"):
+            return self, None
         layer, activation = self.layer.split_activation()
-        return dataclasses.replace(self, layer=layer), activation  # type: ignore[type-var]
+        return self._with_fields(layer=layer), activation
 
     def _norm(self, v: jax.Array) -> jax.Array:
         v = widened(jnp.asarray(v))
@@ -99,7 +104,6 @@ def remove_weight_norms(model: Layer, params: Tree) -> tuple[Layer, Tree]:
             return tuple(map(swapped, argument))
         return changed.get(argument, argument) if isinstance(argument, Layer) else argument
 
-    args, kwargs = model.arguments()
-    model = type(model)(*swapped(args), **{name: swapped(value) for name, value in kwargs.items()})
+    model = model._with_fields(**{name: swapped(value) for name, value in vars(model)["_fields"].items()})
     new = {name: entry for name, (_, entry) in plain.items()}
     return model, params | new if isinstance(params, dict) else tuple(new.values())

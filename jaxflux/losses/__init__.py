@@ -16,14 +16,3 @@ from .overlap import *
 # Type checkers can't compute this list, and follow the imports above.
 if not TYPE_CHECKING:
     __all__ = [*classification.__all__, *ctc.__all__, *distances.__all__, *overlap.__all__]
-
-# With the default `agg` these are a mean over samples, so training may cut a batch into slices.
-SAMPLE_MEANS = frozenset(
-    getattr(family, name) for family in (classification, ctc, distances, overlap) for name in family.__all__
-) - {
-    dice_coeff_loss,
-    label_smoothing,
-    tversky_loss,
-}
-# These take integer classes in place of one-hot targets.
-CLASS_LOSSES = frozenset({crossentropy, focal_loss, kldivergence, logitcrossentropy})

@@ -8,10 +8,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import xlogy
 
 from ..arrays import as_array
-from .terms import Aggregate, Axis, aggregate, as_floats, class_terms, epsilon, paired, require
+from .terms import (
+    Aggregate,
+    Axis,
+    aggregate,
+    as_floats,
+    class_terms,
+    epsilon,
+    paired,
+    require,
+    times,
+    times_log,
+)
+from .traits import BINARY, CHANCE, CHANCES, CLASSES, LOGIT, LOGITS, declares
 
 __all__ = [
     "binary_focal_loss",
@@ -41,14 +52,7 @@ def _probabilities(prediction: Any, weights: Any, *, binary: bool = False) -> An
     return prediction
 
 
-def _binary(prediction: Any, target: Any, weights: Any) -> tuple[jax.Array, jax.Array, Any]:
-    target = as_array(target)
-    prediction, converted, aligned = paired(prediction, target, weights)
-    rule = "a binary target lies between 0 and 1, but this one has {}"
-    require(lambda y: (y >= -_ROUNDING) & (y <= 1 + _ROUNDING), target, aligned, rule)
-    return prediction, converted, aligned
-
-
+@declares(CHANCES, CLASSES)
 def crossentropy(
     prediction: Any,
     target: Any,
@@ -67,11 +71,12 @@ def crossentropy(
     """
 
     def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
-        return -xlogy(y, p + epsilon(eps, p))
+        return -times_log(y, p + epsilon(eps, p))
 
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
 
 
+@declares(LOGITS, CLASSES)
 def logitcrossentropy(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean, axis: Axis = -1
 ) -> jax.Array:
@@ -85,11 +90,12 @@ def logitcrossentropy(
     """
 
     def term(logits: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
-        return -y * jax.nn.log_softmax(logits, axis)
+        return -times(y, jax.nn.log_softmax(logits, axis))
 
     return aggregate(*class_terms(term, prediction, target, weights, axis), agg)
 
 
+@declares(CHANCE, BINARY)
 def binarycrossentropy(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean, eps: float | None = None
 ) -> jax.Array:
@@ -98,11 +104,12 @@ def binarycrossentropy(
     >>> print(f"{jf.binarycrossentropy([0.5, 0.75], [False, True]):.4f}")
     0.4904
     """
-    p, y, weights = _binary(_probabilities(prediction, weights, binary=True), target, weights)
+    p, y, weights = paired(_probabilities(prediction, weights, binary=True), target, weights, BINARY)
     eps = epsilon(eps, p)
-    return aggregate(-xlogy(y, p + eps) - xlogy(1 - y, 1 - p + eps), weights, agg)
+    return aggregate(-times_log(y, p + eps) - times_log(1 - y, 1 - p + eps), weights, agg)
 
 
+@declares(LOGIT, BINARY)
 def logitbinarycrossentropy(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean
 ) -> jax.Array:
@@ -113,10 +120,13 @@ def logitbinarycrossentropy(
     >>> float(jf.logitbinarycrossentropy([-1000, 1000], [1, 1]))
     500.0
     """
-    logits, y, weights = _binary(prediction, target, weights)
-    return aggregate((1 - y) * logits - jax.nn.log_sigmoid(logits), weights, agg)
+    logits, y, weights = paired(prediction, target, weights, BINARY)
+    # Seen from the side of 0 that the logit is on, nothing cancels and nothing overflows.
+    size, against = jnp.where(logits > 0, logits, -logits), jnp.where(logits > 0, 1 - y, y)
+    return aggregate(times(against, size) + jnp.log1p(jnp.exp(-size)), weights, agg)
 
 
+@declares(CHANCES, CLASSES)
 def kldivergence(
     prediction: Any,
     target: Any,
@@ -133,7 +143,7 @@ def kldivergence(
     """
 
     def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
-        return y * jnp.log(jnp.where(y == 0, 1, y)) - xlogy(y, p + epsilon(eps, p))
+        return times_log(y, y) - times_log(y, p + epsilon(eps, p))
 
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
 
@@ -145,6 +155,7 @@ def _focal(p: jax.Array, gamma: float) -> jax.Array:
     return -(doubt**gamma) * jnp.log(jnp.where(p <= 0, floor, p))
 
 
+@declares(CHANCES, CLASSES)
 def focal_loss(
     prediction: Any,
     target: Any,
@@ -169,6 +180,7 @@ def focal_loss(
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
 
 
+@declares(CHANCE, BINARY)
 def binary_focal_loss(
     prediction: Any,
     target: Any,
@@ -185,7 +197,7 @@ def binary_focal_loss(
     >>> print(f"{jf.binary_focal_loss([0.5], [1]):.4f}")
     0.1733
     """
-    p, y, weights = _binary(_probabilities(prediction, weights, binary=True), target, weights)
+    p, y, weights = paired(_probabilities(prediction, weights, binary=True), target, weights, BINARY)
     p = p + epsilon(eps, p)
     return aggregate(_focal(y * p + (1 - y) * (1 - p), gamma), weights, agg)
 
@@ -202,6 +214,11 @@ def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.
         raise ValueError(f"label_smoothing: alpha must lie between 0 and 1, but is {alpha}")
     target = as_array(target)
     rule = "label_smoothing takes one-hot targets, but got {}: encode classes with jf.onehotbatch"
-    if jnp.issubdtype(target.dtype, jnp.integer):
-        require(lambda y: (y == 0) | (y == 1), target, None, rule)
+    require(BINARY.valid, target, None, rule)  # type: ignore[arg-type]
+    if axis is not None:
+        remedy = "For binary targets, pass axis=None"
+        if target.shape[axis] == 1:
+            raise ValueError(f"label_smoothing got one class on axis {axis} of {target.shape}. {remedy}")
+        rule = f"label_smoothing takes one-hot rows, but one sums to {{}}. {remedy}"
+        require(lambda total: total < 1.05, target.sum(axis, dtype="float32"), None, rule)
     return as_floats(target) * (1 - alpha) + alpha / (2 if axis is None else target.shape[axis])

@@ -7,13 +7,29 @@ import jax.numpy as jnp
 import optax
 
 from ..arrays import as_array
-from .terms import Aggregate, aggregate, aligned_weights, as_floats, require, shielded
+from .terms import Aggregate, aggregate, aligned_weights, as_floats, nan_unless, require, shielded
+from .traits import LOGITS, SEQUENCES, declares
 
 __all__ = ["ctc_loss"]
 
 _PADDING = -1
+# Stands for the logarithm of 0, which optax would multiply by 0.
+_NEVER = -1e30
 
 
+def are_labels(values: Any, blank: int) -> Any:
+    """For each entry of the targets: whether it is a class, or padding after the last."""
+    after_end = (values == _PADDING).cumsum(-1) > 0
+    return (values == _PADDING) | ((values >= 0) & (values < blank) & (values % 1 == 0) & ~after_end)
+
+
+def frames_needed(labels: Any) -> Any:
+    """A repeated class needs a blank frame between its two occurrences."""
+    used = labels != _PADDING
+    return used.sum(-1) + (used[..., 1:] & (labels[..., 1:] == labels[..., :-1])).sum(-1)
+
+
+@declares(LOGITS, SEQUENCES)
 def ctc_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean, lengths: Any = None
 ) -> jax.Array:
@@ -40,8 +56,7 @@ def ctc_loss(
     weights = aligned_weights(weights, batch)
 
     def is_label(values: Any) -> Any:
-        after_end = (values == _PADDING).cumsum(-1) > 0
-        return (values == _PADDING) | ((values >= 0) & (values < blank) & (values % 1 == 0) & ~after_end)
+        return are_labels(values, blank)
 
     def is_length(values: Any) -> Any:
         return (values >= 0) & (values <= time)
@@ -52,7 +67,7 @@ def ctc_loss(
     labels, frames = jnp.asarray(labels), jnp.asarray(frames)
     logits = shielded(logits, None if weights is None else weights[..., None, None])
     losses = _losses(logits, labels.astype(jnp.int32), frames)
-    return aggregate(jnp.where(is_label(labels).all(-1) & is_length(frames), losses, jnp.nan), weights, agg)
+    return aggregate(nan_unless(is_label(labels).all(-1) & is_length(frames), losses, weights), weights, agg)
 
 
 @jax.jit
@@ -66,12 +81,10 @@ def _losses(logits: jax.Array, labels: jax.Array, frames: jax.Array) -> jax.Arra
     idle, unused = jnp.arange(time)[None] >= frames[:, None], labels == _PADDING
     with jax.default_matmul_precision("highest"):
         losses = optax.losses.ctc_loss(
-            jnp.where(idle[..., None], 0, logits),
+            jnp.where(idle[..., None], 0, jnp.maximum(logits, _NEVER)),
             idle.astype(logits.dtype),
             labels,
             unused.astype(logits.dtype),
             blank_id=classes - 1,
         )
-    # A repeated class needs a blank frame between its two occurrences.
-    needed = (~unused).sum(-1) + (~unused[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(-1)
-    return jnp.where(needed <= frames, losses, jnp.inf).reshape(batch)
+    return jnp.where(frames_needed(labels) <= frames, losses, jnp.inf).reshape(batch)

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.scipy.special import xlogy
 
-from .terms import Aggregate, aggregate, epsilon, paired
+from .terms import Aggregate, aggregate, epsilon, paired, times_log
+from .traits import AMOUNTS, ANY, BINARY, DISTANCE, LOGIT, SIGNS, VALUES, declares
 
 __all__ = [
     "hinge_loss",
@@ -21,6 +21,7 @@ __all__ = [
 ]
 
 
+@declares(VALUES, ANY)
 def mae(prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean) -> jax.Array:
     """`agg(|prediction - target|)`, for two arrays of one shape.
 
@@ -33,6 +34,7 @@ def mae(prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = j
     return aggregate(jnp.where(error == 0, 0, jnp.abs(error)), weights, agg)
 
 
+@declares(VALUES, ANY)
 def mse(prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean) -> jax.Array:
     """`agg(|prediction - target|²)`, for two arrays of one shape.
 
@@ -44,6 +46,7 @@ def mse(prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = j
     return aggregate((error * error.conj()).real if jnp.iscomplexobj(error) else error**2, weights, agg)
 
 
+@declares(VALUES, AMOUNTS)
 def msle(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean, eps: float | None = None
 ) -> jax.Array:
@@ -52,11 +55,12 @@ def msle(
     >>> print(f"{jf.msle([np.e], [1]):.3f}")
     1.000
     """
-    prediction, target, weights = paired(prediction, target, weights)
+    prediction, target, weights = paired(prediction, target, weights, AMOUNTS)
     eps = epsilon(eps, prediction)
     return aggregate(jnp.log((prediction + eps) / (target + eps)) ** 2, weights, agg)
 
 
+@declares(VALUES, ANY)
 def huber_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean, delta: float = 1.0
 ) -> jax.Array:
@@ -71,6 +75,7 @@ def huber_loss(
     return aggregate(jnp.asarray(optax.losses.huber_loss(prediction, target, delta=delta)), weights, agg)
 
 
+@declares(VALUES, AMOUNTS)
 def poisson_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean
 ) -> jax.Array:
@@ -79,8 +84,8 @@ def poisson_loss(
     >>> float(jf.poisson_loss([1, 3], [2, 0]))
     2.0
     """
-    prediction, target, weights = paired(prediction, target, weights)
-    return aggregate(prediction - xlogy(target, prediction), weights, agg)
+    prediction, target, weights = paired(prediction, target, weights, AMOUNTS)
+    return aggregate(prediction - times_log(target, prediction), weights, agg)
 
 
 def _shortfall(value: jax.Array, margin: float) -> jax.Array:
@@ -88,16 +93,18 @@ def _shortfall(value: jax.Array, margin: float) -> jax.Array:
     return jnp.where(value > margin, 0, margin - value)
 
 
+@declares(LOGIT, SIGNS)
 def hinge_loss(prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean) -> jax.Array:
     """`agg(max(0, 1 - prediction * target))`, for scores and targets of ±1 of one shape.
 
     >>> float(jf.hinge_loss([2, 0.5], [1, -1]))
     0.75
     """
-    prediction, target, weights = paired(prediction, target, weights)
+    prediction, target, weights = paired(prediction, target, weights, SIGNS)
     return aggregate(_shortfall(prediction * target, 1), weights, agg)
 
 
+@declares(LOGIT, SIGNS)
 def squared_hinge_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean
 ) -> jax.Array:
@@ -106,10 +113,11 @@ def squared_hinge_loss(
     >>> float(jf.squared_hinge_loss([2, 0.5], [1, -1]))
     1.125
     """
-    prediction, target, weights = paired(prediction, target, weights)
+    prediction, target, weights = paired(prediction, target, weights, SIGNS)
     return aggregate(_shortfall(prediction * target, 1) ** 2, weights, agg)
 
 
+@declares(DISTANCE, BINARY)
 def siamese_contrastive_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.mean, margin: float = 1.0
 ) -> jax.Array:
@@ -122,7 +130,7 @@ def siamese_contrastive_loss(
     """
     if isinstance(margin, int | float) and not margin >= 0:
         raise ValueError(f"siamese_contrastive_loss: margin must be at least 0, but is {margin}")
-    prediction, target, weights = paired(prediction, target, weights)
+    prediction, target, weights = paired(prediction, target, weights, BINARY)
     return aggregate(
         (1 - target) * prediction**2 + target * _shortfall(prediction, margin) ** 2, weights, agg
     )

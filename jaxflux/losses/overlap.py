@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from .terms import Aggregate, aggregate, paired
+from .traits import BINARY, CHANCE, declares
 
 __all__ = ["dice_coeff_loss", "tversky_loss"]
 
 
+@declares(CHANCE, BINARY, is_mean=False)
 def dice_coeff_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.sum, smooth: float = 1.0
 ) -> jax.Array:
@@ -20,11 +22,12 @@ def dice_coeff_loss(
     >>> float(jf.dice_coeff_loss([1, 1], [1, 0]))
     0.25
     """
-    prediction, target, weights = paired(prediction, target, weights)
+    prediction, target, weights = paired(prediction, target, weights, BINARY)
     shared = aggregate(target * prediction, weights, agg)
     return 1 - (2 * shared + smooth) / (aggregate(target**2 + prediction**2, weights, agg) + smooth)
 
 
+@declares(CHANCE, BINARY, is_mean=False)
 def tversky_loss(
     prediction: Any, target: Any, *, weights: Any = None, agg: Aggregate = jnp.sum, beta: float = 0.7
 ) -> jax.Array:
@@ -35,7 +38,7 @@ def tversky_loss(
     >>> print(f"{jf.tversky_loss([1, 1], [1, 0], beta=0.5):.2f}")
     0.20
     """
-    prediction, target, weights = paired(prediction, target, weights)
+    prediction, target, weights = paired(prediction, target, weights, BINARY)
     shared = aggregate(target * prediction, weights, agg)
     false = beta * (1 - target) * prediction + (1 - beta) * target * (1 - prediction)
     return 1 - (shared + 1) / (shared + aggregate(false, weights, agg) + 1)

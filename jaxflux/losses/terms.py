@@ -1,6 +1,6 @@
 """What losses and metrics share: checked inputs, integer classes, weights, and the final reduction.
 
-Shapes are checked always. Values are checked where they are concrete; a bad class that is traced gives NaN.
+Shapes are checked always. Values are checked where they are concrete; a bad label that is traced gives NaN.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..arrays import as_array
+from ..arrays import as_array, to_dtype, wide_dtype
 from ..kernels import classes_outward
+from .traits import ANY, CLASSES, Labels
 
 Aggregate = Callable[[jax.Array], jax.Array]
 Axis = int | tuple[int, ...]
@@ -29,7 +30,7 @@ def is_traced(*arrays: Any) -> bool:
 def as_floats(value: Any) -> jax.Array:
     """`value` as a JAX array in float32, unless it is wider already."""
     array = as_array(value)
-    return jnp.asarray(array, jnp.promote_types(jax.dtypes.canonicalize_dtype(array.dtype), jnp.float32))
+    return jnp.asarray(array, wide_dtype(jax.dtypes.canonicalize_dtype(array.dtype)))
 
 
 def require(valid: Callable[[Any], Any], values: Any, weights: Any, rule: str) -> None:
@@ -42,6 +43,22 @@ def require(valid: Callable[[Any], Any], values: Any, weights: Any, rule: str) -
         place = np.unravel_index(bad.argmax(), bad.shape)
         where = f" at index {', '.join(map(str, place))}" if place else ""
         raise ValueError(rule.format(f"{values[place]}{where}"))
+
+
+def nan_unless(valid: Any, values: jax.Array, weights: Any = None) -> jax.Array:
+    """`values`, with NaN where one that counts isn't valid. Else no NaN is made, for `jax_debug_nans`."""
+    flag = jnp.where(valid if weights is None else valid | (weights == 0), 0, jnp.inf).astype(values.dtype)
+    return values + (flag - flag)
+
+
+def times_log(factor: jax.Array, x: jax.Array) -> jax.Array:
+    """`factor * log(x)`, which with its slope is 0 where both are 0."""
+    return factor * jnp.log(jnp.where((factor == 0) & (x == 0), 1, x))
+
+
+def times(factor: jax.Array, x: jax.Array) -> jax.Array:
+    """`factor * x`, which is 0 where the factor is, though `x` be infinite."""
+    return factor * jnp.where((factor == 0) & jnp.isinf(x), 0, x)
 
 
 def aligned_weights(weights: Any, shape: Shape) -> Any:
@@ -83,16 +100,27 @@ def mismatch(prediction: Shape, target: Shape, classes: Shape | None = None) -> 
     )
 
 
-def paired(prediction: Any, target: Any, weights: Any) -> tuple[jax.Array, jax.Array, Any]:
+def paired(
+    prediction: Any, target: Any, weights: Any, labels: Labels = ANY
+) -> tuple[jax.Array, jax.Array, Any]:
     """The inputs of a loss that has a term for each element."""
     prediction, target = as_floats(prediction), as_array(target)
     if prediction.shape != target.shape:
         raise mismatch(prediction.shape, target.shape)
     weights = aligned_weights(weights, prediction.shape)
-    dtype = (
-        jnp.promote_types(prediction.dtype, jnp.complex64) if jnp.iscomplexobj(target) else prediction.dtype
-    )
-    return shielded(prediction, weights), shielded(jnp.asarray(target, dtype), weights), weights
+    return shielded(prediction, weights), _as_target(target, prediction.dtype, weights, labels), weights
+
+
+def _as_target(target: Any, dtype: Any, weights: Any, labels: Labels) -> jax.Array:
+    """`target` checked, in `dtype`, and with a harmless value where it has no weight."""
+    is_complex = jnp.iscomplexobj(target)
+    converted = jnp.asarray(target, jnp.promote_types(dtype, jnp.complex64) if is_complex else dtype)
+    if weights is not None:
+        converted = jnp.where(weights != 0, converted, 1)
+    if labels.valid is None:
+        return converted
+    require(labels.valid, target, weights, f"this loss's targets must {labels.rule}, but one has {{}}")
+    return nan_unless(labels.valid(converted), converted) if is_traced(target, weights) else converted
 
 
 def checked_classes(classes: Any, count: int, weights: Any) -> tuple[jax.Array, jax.Array]:
@@ -106,6 +134,9 @@ def checked_classes(classes: Any, count: int, weights: Any) -> tuple[jax.Array, 
         classes = classes.astype(np.float32 if jnp.issubdtype(classes.dtype, jnp.floating) else np.int32)
     rule = f"the prediction has {count} classes, numbered 0 to {count - 1}, but the target has class {{}}"
     require(valid, classes, weights, rule)
+    if isinstance(classes, np.ndarray) and classes.dtype.kind in "iu":
+        # A class that couldn't be checked must not wrap round into the range.
+        classes = classes.astype(np.int64).clip(-1, count)
     classes = jnp.asarray(classes)
     return classes.astype(jnp.int32), valid(classes)
 
@@ -131,7 +162,7 @@ def class_terms(
     prediction = shielded(prediction, spread)
     turn, inner = classes_outward(prediction, axes)
     if target.shape == prediction.shape:
-        target = shielded(jnp.asarray(target, prediction.dtype), spread)
+        target = _as_target(target, prediction.dtype, spread, CLASSES)
         return term(turn(prediction), turn(target), inner).sum(inner), weights
     if target.shape != shape or len(axes) != 1:
         raise mismatch(prediction.shape, target.shape, shape if len(axes) == 1 else None)
@@ -142,7 +173,7 @@ def class_terms(
         jnp.int32, prediction.shape, inner[0]
     )
     terms = jnp.where(chosen, term(prediction, chosen.astype(prediction.dtype), inner), 0)
-    return jnp.where(valid, terms.sum(inner), jnp.nan), weights
+    return nan_unless(valid, terms.sum(inner), weights), weights
 
 
 def aggregate(terms: jax.Array, weights: Any, agg: Aggregate) -> jax.Array:
@@ -151,7 +182,7 @@ def aggregate(terms: jax.Array, weights: Any, agg: Aggregate) -> jax.Array:
     if weights is None:
         # XLA sums one long axis far faster than two, of which the last is short.
         return agg(terms.ravel() if agg in (jnp.mean, jnp.sum) else terms)
-    weights = jnp.asarray(weights, terms.dtype)
+    weights = jnp.asarray(to_dtype(weights, terms.dtype, False))
     weighted = weights * jnp.where(weights != 0, terms, 0)
     if agg is not jnp.mean:
         return agg(weighted)

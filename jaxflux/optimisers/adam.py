@@ -13,7 +13,7 @@ import jax
 import optax
 from optax import GradientTransformation
 
-from .base import Optimiser, Pair, Rate
+from .base import Checked, Pair, Rate
 
 __all__ = ["AMSGrad", "AdaBelief", "AdaMax", "Adam", "AdamW", "NAdam", "OAdam", "RAdam"]
 
@@ -23,7 +23,7 @@ def _starting_from(rule: GradientTransformation, change: Callable[[Any], Any]) -
     return GradientTransformation(lambda params: change(rule.init(params)), rule.update)
 
 
-class _Moments(Optimiser):
+class _Moments(Checked):
     """The settings of Adam and its relatives."""
 
     learning_rate: Rate = 0.001
@@ -42,7 +42,7 @@ class Adam(_Moments):
         return optax.adam(self.learning_rate, *self.beta, self.epsilon)
 
 
-class AdamW(Optimiser):
+class AdamW(Checked):
     """Adam's step plus `η * decay * x`, or `decay * x` without `couple`. By default there is no decay.
 
     >>> jf.AdamW(decay=0.01)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,13 @@ _RANGES = {
 _PAIRS = ("beta", "ell", "gamma")
 
 
+class Traits(NamedTuple):
+    """What an optimiser declares about itself, in members of these names. The default is right for any."""
+
+    # Whether running on one flat vector of all parameters equals running on their tree.
+    elementwise: bool = False
+
+
 class Optimiser(Description):
     """An optax transformation that compares by value and prints as the code that builds it.
 
@@ -41,9 +48,36 @@ class Optimiser(Description):
     [0.5, 0.0]
     """
 
+    @property
+    def traits(self) -> Traits:
+        """The declarations that hold. A subclass that changes the rule inherits none."""
+        return Traits(self._promises("elementwise") and getattr(self, "elementwise", False))
+
+    def transformation(self) -> optax.GradientTransformation:
+        """The optax transformation that this describes."""
+        raise NotImplementedError(f"{type(self).__name__} must define transformation(self)")
+
+    def init(self, params: Tree) -> Tree:
+        """The state before the first step."""
+        return self.transformation().init(params)
+
+    def update(self, updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        """From gradients, what `optax.apply_updates` adds to the parameters, and the next state."""
+        return optax.with_extra_args_support(self.transformation()).update(updates, state, params, **extra)
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        # An optax transformation unpacks as `init, update`.
+        return iter((self.init, self.update))
+
+
+class Checked(Optimiser):
+    """One of Flux's: its settings are checked by their names, and it treats each number by itself."""
+
+    @property
+    def elementwise(self) -> bool:
+        return True
+
     def __post_init__(self) -> None:
-        if not self._is_ours:
-            return
         for name in [name for name in vars(self) if name in _RANGES]:
             value = vars(self)[name]
             if name in _PAIRS:
@@ -67,27 +101,6 @@ class Optimiser(Description):
         if isinstance(value, float) and value <= 0:
             raise ValueError(f"{type(self).__name__}: {name} must be positive, but is {value}")
 
-    @property
-    def _is_ours(self) -> bool:
-        return type(self).__module__.startswith("jaxflux.optimisers")
 
-    @property
-    def elementwise(self) -> bool:
-        """Whether running on one flat vector of all parameters equals running on their tree."""
-        return self._is_ours
-
-    def transformation(self) -> optax.GradientTransformation:
-        """The optax transformation that this describes."""
-        raise NotImplementedError(f"{type(self).__name__} must define transformation(self)")
-
-    def init(self, params: Tree) -> Tree:
-        """The state before the first step."""
-        return self.transformation().init(params)
-
-    def update(self, updates: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
-        """From gradients, what `optax.apply_updates` adds to the parameters, and the next state."""
-        return optax.with_extra_args_support(self.transformation()).update(updates, state, params, **extra)
-
-    def __iter__(self) -> Iterator[Callable[..., Any]]:
-        # An optax transformation unpacks as `init, update`.
-        return iter((self.init, self.update))
+def is_elementwise(optimizer: Any) -> bool:
+    return isinstance(optimizer, Optimiser) and optimizer.traits.elementwise

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import optax
 from optax import GradientTransformation
 
-from .base import Optimiser
+from .base import Checked, Optimiser, is_elementwise
 
 __all__ = ["AccumGrad", "ClipGrad", "ClipNorm", "OptimiserChain", "SignDecay", "WeightDecay"]
 
 
-class Modifier(Optimiser):
+class Modifier(Checked):
     """Gives a gradient for a gradient, as `optax.clip` does, so it belongs in a chain."""
 
 
@@ -143,11 +143,11 @@ class OptimiserChain(Optimiser):
 
     @property
     def elementwise(self) -> bool:
-        return self._is_ours and all(isinstance(opt, Optimiser) and opt.elementwise for opt in self.opts)
+        return all(map(is_elementwise, self.opts))
 
     def _members(self) -> Iterator[Any]:
         for member in self.opts:
-            yield from member._members() if isinstance(member, OptimiserChain) else [member]
+            yield from member._members() if type(member) is OptimiserChain else [member]
 
     def transformation(self) -> GradientTransformation:
         steps: list[Any] = []

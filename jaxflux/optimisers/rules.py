@@ -6,16 +6,18 @@ the parameters. `m` and `v` are moving averages of `g` and `g²`. Every array ha
 
 from dataclasses import KW_ONLY
 
+import jax
+import jax.numpy as jnp
 import optax
 from optax import GradientTransformation
 
 from ..arrays import Tree
-from .base import Optimiser, Pair, Rate
+from .base import Checked, Pair, Rate
 
 __all__ = ["AdaDelta", "AdaGrad", "Descent", "Lion", "Momentum", "Nesterov", "RMSProp", "Rprop"]
 
 
-class Descent(Optimiser):
+class Descent(Checked):
     """Gradient descent: the step is `η * g`.
 
     >>> jf.Descent().learning_rate
@@ -28,7 +30,7 @@ class Descent(Optimiser):
         return optax.sgd(self.learning_rate)
 
 
-class Momentum(Optimiser):
+class Momentum(Checked):
     """Descent with a velocity `u = rho * u + g`: the step is `η * u`.
 
     >>> jf.Momentum(rho=0.5)
@@ -42,7 +44,7 @@ class Momentum(Optimiser):
         return optax.sgd(self.learning_rate, self.rho)
 
 
-class Nesterov(Optimiser):
+class Nesterov(Checked):
     """Momentum that looks ahead: with `u = rho * u + g`, the step is `η * (g + rho * u)`.
 
     >>> jf.Nesterov(0.01, 0.95).rho
@@ -56,7 +58,7 @@ class Nesterov(Optimiser):
         return optax.sgd(self.learning_rate, self.rho, nesterov=True)
 
 
-class RMSProp(Optimiser):
+class RMSProp(Checked):
     """The step is `η * g / (sqrt(v) + ε)`, with the decay `rho`. `centred` uses `v - m²` in place of `v`.
 
     >>> jf.RMSProp(0.01, centred=True)
@@ -70,12 +72,23 @@ class RMSProp(Optimiser):
     centred: bool = False
 
     def transformation(self) -> GradientTransformation:
-        return optax.rmsprop(
-            self.learning_rate, self.rho, self.epsilon, eps_in_sqrt=False, centered=self.centred
-        )
+        if not self.centred:
+            return optax.rmsprop(self.learning_rate, self.rho, self.epsilon, eps_in_sqrt=False)
+
+        def step(g: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
+            # Under a steady gradient `v - m²` is all rounding, and optax would take the root of a negative.
+            return g / (jnp.sqrt(jnp.maximum(v - abs(m) ** 2, jnp.finfo(v.dtype).eps * v)) + self.epsilon)
+
+        def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+            mu = optax.tree.update_moment(updates, state.mu, self.rho, 1)
+            nu = optax.tree.update_moment_per_elem_norm(updates, state.nu, self.rho, 2)
+            return jax.tree.map(step, updates, mu, nu), state._replace(mu=mu, nu=nu)
+
+        centring = GradientTransformation(optax.scale_by_stddev().init, update)
+        return optax.chain(centring, optax.scale_by_learning_rate(self.learning_rate))
 
 
-class AdaGrad(Optimiser):
+class AdaGrad(Checked):
     """The step is `η * g / sqrt(ε + Σg²)`, where the sum runs over all steps so far.
 
     >>> jf.AdaGrad().learning_rate
@@ -89,7 +102,7 @@ class AdaGrad(Optimiser):
         return optax.adagrad(self.learning_rate, initial_accumulator_value=self.epsilon, eps=0.0)
 
 
-class AdaDelta(Optimiser):
+class AdaDelta(Checked):
     """The step is `g * sqrt(u + ε) / sqrt(v + ε)`, where `u` averages the squared steps with the decay `rho`.
 
     It needs no rate; `learning_rate` scales the step, for a schedule.
@@ -109,7 +122,7 @@ class AdaDelta(Optimiser):
         )
 
 
-class Lion(Optimiser):
+class Lion(Checked):
     """Flux's Lion: with `m = β₂ * g + (1 - β₂) * m`, the step is `η * sign((β₂ - β₁) * g + β₁ * m)`.
 
     That `m` forgets much faster than the one in the Lion paper, whose rule is `optax.lion`.
@@ -132,7 +145,7 @@ class Lion(Optimiser):
         return optax.chain(rule, optax.scale_by_learning_rate(self.learning_rate))
 
 
-class Rprop(Optimiser):
+class Rprop(Checked):
     """The step is `size * sign(g)`, for full batches. Each parameter has its own size, `η` at first.
 
     The size is multiplied by `ell[1]` while `g` keeps its sign, and by `ell[0]` when it changes, and then

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..training.run import Run
+from ..results import Run
 from .canvas import axes_or_new, literal
 
 

@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 
 from ..arrays import Tree
 from ..layers import Chain, Layer
-from ..layers.base import output_example, placeholder
+from ..layers.calling import output_example, placeholder
 from ..layers.nesting import as_layer, label
 from .canvas import axes_or_new, literal
 

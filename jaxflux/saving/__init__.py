@@ -2,13 +2,17 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
-from ..arrays import Tree
+from ..arrays import Tree, checksum
+from ..layers.fit import misfit
+from ..layers.nesting import as_layer
+from ..paths import resolve
+from ..results import Run
 from . import architecture, contents
 from .atomic import write_atomically
-from .fit import misfit
 
 __all__ = ["load", "save"]
 
@@ -33,19 +37,20 @@ def save(path: str | os.PathLike[str], model: Any, params_or_run: Tree) -> None:
 
     if not isinstance(path, str | os.PathLike) or not (model is None or callable(model)):
         raise TypeError("save takes a path, the model (or None), and then its parameters or a Run")
-    if model is not None and (problem := misfit(model, contents.params_of(params_or_run))):
+    if model is not None and (problem := _misfit(model, params_or_run)):
         raise ValueError(f"{path} was not written, since the parameters don't fit the model: {problem}")
-    tree, tensors = contents.encode(params_or_run)
+    tensors: dict[str, Any] = {}
+    tree, layers = contents.encode(params_or_run, tensors), architecture.encode(model, tensors)
+    if isinstance(tree, dict):
+        tree["checksum"] = _checksum(layers, tree, tensors)
     header = {
         "format": _FORMAT,
         "version": str(_VERSION),
-        "model": json.dumps(architecture.encode(model)),
+        "model": json.dumps(layers),
         "tree": json.dumps(tree),
     }
     try:
-        write_atomically(
-            Path(path).expanduser(), lambda new: safetensors.numpy.save_file(tensors, new, header)
-        )
+        write_atomically(resolve(path), lambda new: safetensors.numpy.save_file(tensors, new, header))
     except safetensors.SafetensorError as error:
         raise OSError(f"{path} was not written: {error}") from None
 
@@ -66,27 +71,42 @@ def load(path: str | os.PathLike[str], model: Any = None) -> tuple[Any, Tree]:
     """
     if not (model is None or callable(model)):
         raise TypeError(f"load takes a path and perhaps the model, but got a {type(model).__name__} for that")
-    header, tensors = _read(Path(path).expanduser())
+    header, tensors = _read(resolve(path))
     try:
-        saved = json.loads(header["model"])
-        params_or_run = contents.decode(json.loads(header["tree"]), tensors)
+        saved, tree = json.loads(header["model"]), json.loads(header["tree"])
+        # The first release wrote no checksum.
+        written = tree.pop("checksum", None) if isinstance(tree, dict) else None
+        if written not in (None, _checksum(saved, tree, tensors)):
+            raise ValueError("its contents don't match their checksum")
+        params_or_run = contents.decode(tree, tensors)
         if model is None:
-            model, difference = architecture.decode(saved), None
+            model, difference = architecture.decode(saved, tensors), None
             if not (model is None or callable(model)):
                 raise TypeError(f"{model!r} is not a model")
         else:
-            difference = saved and architecture.difference(saved, architecture.encode(model))
+            difference = saved and architecture.difference(saved, architecture.encode(model, {}))
     except architecture.NeedsModel as error:
         raise ValueError(
             f"{path} holds a model with {error}, which is not one of jaxflux's layers or their functions. "
             "Loading runs no code from a file, so build the model and pass it: jf.load(path, model)"
         ) from None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} has a damaged jaxflux header: {error!r}") from error
-    shapes = model is not None and misfit(model, contents.params_of(params_or_run))
+        raise ValueError(f"{path} is damaged: {error!r}") from error
+    shapes = model is not None and _misfit(model, params_or_run)
     if problems := [problem for problem in (difference, shapes) if problem]:
         raise ValueError(f"{path} doesn't fit the model: {'; '.join(problems)}")
     return model, params_or_run
+
+
+def _misfit(model: Any, params_or_run: Tree) -> str | None:
+    return misfit(as_layer(model), params_or_run.params if isinstance(params_or_run, Run) else params_or_run)
+
+
+def _checksum(model: Any, tree: Any, tensors: dict[str, Any]) -> int:
+    arrays = [
+        (name, array.dtype.name, array.shape, checksum(array)) for name, array in sorted(tensors.items())
+    ]
+    return zlib.crc32(json.dumps([model, tree, arrays]).encode())
 
 
 def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:

@@ -1,16 +1,17 @@
 """A model as JSON data: the calls that build it, by their public names."""
 
+import dataclasses
 import functools
-import math
 from typing import Any
 
 import numpy as np
 
 from .. import activation_functions, initialisers, layers, losses
+from ..arrays import checksum
 from ..descriptions import Description, public_name
 from ..layers import inspection
-
-Json = Any
+from . import contents
+from .contents import Json
 
 
 class NeedsModel(Exception):
@@ -29,41 +30,52 @@ def _buildable() -> dict[str, Any]:
     }
 
 
-def encode_plain(value: bool | int | float | str | None) -> Json:
-    """JSON has no word for an infinity or a NaN."""
-    return {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
+def encode(value: Any, tensors: dict[str, np.ndarray]) -> Json:
+    """`value` as data, with its arrays in `tensors`. Of a user's code only names and arguments are kept."""
 
+    def call(kind: str, name: str, args: Any, kwargs: dict[str, Any]) -> Json:
+        encoded = encode(args, tensors)
+        return {kind: name, "args": encoded, "kwargs": {key: encode(v, tensors) for key, v in kwargs.items()}}
 
-def encode(value: Any) -> Json:
-    """`value` as data. Of what isn't jaxflux's own, only the name and any arguments are kept."""
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, bool | int | float | str):
-        return encode_plain(value)
+        return contents.encode_plain(value)
     if isinstance(value, tuple | list):
-        return [encode(entry) for entry in value]
+        return [encode(entry, tensors) for entry in value]
+    if value is tuple:
+        return {"name": "tuple"}
     if (name := public_name(value)) in _buildable() and not isinstance(value, type):
         return {"name": name}
     if isinstance(value, functools.partial):
-        return _call("call", "partial", (value.func, *value.args), dict(sorted(value.keywords.items())))
+        return call("call", "partial", (value.func, *value.args), dict(sorted(value.keywords.items())))
     if isinstance(value, Description):
         kind = "call" if public_name(type(value)) in _buildable() else "foreign"
-        return _call(kind, type(value).__name__, *value.arguments())
+        return call(kind, type(value).__name__, *value.arguments())
     if isinstance(value, dict):
-        return _call("foreign", "dict", (), {str(key): value[key] for key in sorted(value, key=str)})
-    return {"foreign": getattr(value, "__name__", type(value).__name__)}
+        return call("foreign", "dict", (), {str(key): value[key] for key in sorted(value, key=str)})
+    named = {"foreign": getattr(value, "__name__", type(value).__name__)}
+    if isinstance(value, type):
+        return named
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUMm":
+        return named | contents.encode(array, tensors, "model/array") | {"values": _fingerprint(array)}
+    if dataclasses.is_dataclass(value):
+        return call("foreign", named["foreign"], (), vars(value))
+    return named
 
 
-def _call(kind: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Json:
-    return {kind: name, "args": encode(args), "kwargs": {key: encode(value) for key, value in kwargs.items()}}
+def _fingerprint(array: np.ndarray) -> str:
+    return f"an array {array.shape} with the checksum {checksum(array.astype(np.complex128)):08x}"
 
 
-def decode(node: Json) -> Any:
+def decode(node: Json, tensors: dict[str, np.ndarray]) -> Any:
     if isinstance(node, list):
-        return tuple(map(decode, node))
+        return tuple(decode(entry, tensors) for entry in node)
     if not isinstance(node, dict):
         return node
-    if "float" in node:
-        return float(node["float"])
+    if "float" in node or "array" in node:
+        return contents.decode(node, tensors, on_device=False)
+    if node.get("name") == "tuple":
+        return tuple
     if node.get("call") == "partial":
         found = functools.partial
     elif (found := _buildable().get(node.get("call") or node.get("name", ""))) is None:  # type: ignore[assignment]
@@ -72,11 +84,12 @@ def decode(node: Json) -> Any:
         raise ValueError(f"{_title(node)} can't be used in this way")
     if "call" not in node:
         return found
-    return found(*decode(node["args"]), **{key: decode(value) for key, value in node["kwargs"].items()})
+    keywords = {key: decode(value, tensors) for key, value in node["kwargs"].items()}
+    return found(*decode(node["args"], tensors), **keywords)
 
 
 def _title(node: dict[str, Json]) -> str:
-    return next(node[kind] for kind in ("call", "name", "foreign", "float") if kind in node)
+    return next(node[kind] for kind in ("call", "name", "values", "foreign", "float") if kind in node)
 
 
 def _as_text(node: Json) -> str:
@@ -107,10 +120,13 @@ def _same(saved: Json, given: Json) -> bool:
         return _outline(saved) == _outline(given) and _same(_parts(saved), _parts(given))
     if isinstance(saved, list) and isinstance(given, list):
         return len(saved) == len(given) and all(map(_same, saved, given))
-    # A lambda has no name to compare, so it stands for any function of the user's.
-    if all(isinstance(node, dict) and node.keys() == {"foreign"} for node in (saved, given)):
-        return saved == given or "<lambda>" in (saved["foreign"], given["foreign"])
-    return saved == given
+    if not all(isinstance(node, dict) and "foreign" in node for node in (saved, given)):
+        return saved == given
+    if saved.keys() != {"foreign"}:
+        return "values" in saved and saved["values"] == given.get("values")
+    # Only a name was kept. A lambda has none to compare, so it stands for any function of the user's.
+    names = saved["foreign"], given["foreign"]
+    return names[0] == names[1] or ("<lambda>" in names and given.keys() == {"foreign"})
 
 
 def difference(saved: Json, given: Json) -> str | None:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ..arrays import Tree
-from .architecture import Json, encode_plain
+from ..arrays import SAVED_FLOAT64, Tree, is_key, unmasked
+from ..results import Run
+
+Json = Any
 
 # The fields of a `Run` that load as JAX arrays; the others are the host's records.
 _ON_DEVICE = ("params", "opt_state", "best_params")
@@ -23,21 +26,13 @@ _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
 }
 
 
-def _run_type() -> Any:
-    # Training imports this package for its checkpoints.
-    from ..training.run import Run
-
-    return Run
+def encode_plain(value: bool | int | float | str | None) -> Json:
+    """JSON has no word for an infinity or a NaN."""
+    return {"float": repr(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def params_of(params_or_run: Tree) -> Tree:
-    return params_or_run.params if isinstance(params_or_run, _run_type()) else params_or_run
-
-
-def encode(tree: Tree) -> tuple[Json, dict[str, np.ndarray]]:
-    """The structure, and its arrays under names such as `params/0/weight`."""
-    tensors: dict[str, np.ndarray] = {}
-    run_type = _run_type()
+def encode(tree: Tree, tensors: dict[str, np.ndarray], root: str = "params") -> Json:
+    """The structure. Its arrays go into `tensors`, under names such as `params/0/weight`."""
 
     def fields(node: Any, names: Any, prefix: str) -> dict[str, Json]:
         return {name: visit(getattr(node, name), prefix + name) for name in names}
@@ -50,7 +45,7 @@ def encode(tree: Tree) -> tuple[Json, dict[str, np.ndarray]]:
             return {"array": path, **details}
         if node is None or isinstance(node, bool | int | float | str):
             return encode_plain(node)
-        if isinstance(node, run_type):
+        if isinstance(node, Run):
             return {"run": fields(node, [field.name for field in dataclasses.fields(node)], "")}
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             kind = {"namedtuple": type(node).__name__, "module": type(node).__module__}
@@ -66,16 +61,16 @@ def encode(tree: Tree) -> tuple[Json, dict[str, np.ndarray]]:
             "a file holds arrays, numbers and text, in tuples, named tuples, lists and dicts"
         )
 
-    return visit(tree, "params"), tensors
+    return visit(tree, root)
 
 
 def _to_tensor(array: Any, path: str) -> tuple[np.ndarray, dict[str, Any]]:
-    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         return np.asarray(jax.random.key_data(array), order="C"), {"key": str(jax.random.key_impl(array))}
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"can't save the array at {path}: it holds {array.dtype} and not numbers")
     # safetensors writes an array's memory as it lies.
-    array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+    array = np.asarray(unmasked(array), array.dtype.newbyteorder("="), order="C")
     if array.dtype.name in _NATIVE:
         return array, {}
     return array.reshape(-1).view(np.uint8), {"dtype": array.dtype.name, "shape": array.shape}
@@ -101,7 +96,7 @@ def decode(node: Json, tensors: dict[str, np.ndarray], on_device: bool = True) -
         case {"namedtuple": name, "module": module, "fields": fields}:
             return _named_tuple(module, name, tuple(fields))._make(map(visit, fields.values()))
         case {"run": fields}:
-            return _run_type()(**{name: decode(v, tensors, name in _ON_DEVICE) for name, v in fields.items()})
+            return Run(**{name: decode(v, tensors, name in _ON_DEVICE) for name, v in fields.items()})
     raise ValueError(f"unknown entry {node}")
 
 
@@ -113,14 +108,14 @@ def _from_tensor(tensor: np.ndarray, details: dict[str, Any], on_device: bool) -
     # Unless JAX is in 64-bit mode it would round a 64-bit array, so that stays NumPy's.
     if on_device and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype:
         return jax.device_put(tensor)
-    return tensor
+    return tensor.view(SAVED_FLOAT64) if on_device and tensor.dtype == np.float64 else tensor
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     """optax's or jaxflux's class of that name, or else a stand-in. Nothing is imported."""
     if module.partition(".")[0] in ("optax", "jaxflux"):
-        # optax's public name outlasts a move between its modules.
-        for home in (sys.modules.get(module, optax), optax):
+        # A public name outlasts a move between modules.
+        for home in (sys.modules.get(module, optax), sys.modules[module.partition(".")[0]]):
             found = vars(home).get(name)
             if (
                 isinstance(found, type)

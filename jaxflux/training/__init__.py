@@ -1,17 +1,16 @@
-"""Training and prediction.
+"""What a training run means. How it is made fast is the business of runtime/.
 
-`train` and `minimize` (api.py) describe a job; engine.py drives it from the host, in dispatches of the
-compiled loop (loop.py), which repeats the one step (step.py) over batches from a feed (feeds.py).
+`train` and `minimize` (api.py) describe a job (job.py). run.py drives it from the host, in dispatches of the
+compiled loop (loop/), which repeats the one step (step.py) over batches from a feed (feeds/).
 """
 
 from ..data.loader import DataLoader
-from .api import minimize, train
+from ..results import STOP, DivergenceError, Run
+from .api import minimize, train, train_step
 from .callbacks import throttle
-from .control import Plateau
+from .loop.control import Plateau
 from .many import Runs, train_many
-from .prediction import evaluate, predict
-from .run import STOP, DivergenceError, Run
-from .step import Step, train_step
+from .objective import Step
 
 __all__ = [
     "STOP",
@@ -21,9 +20,7 @@ __all__ = [
     "Run",
     "Runs",
     "Step",
-    "evaluate",
     "minimize",
-    "predict",
     "throttle",
     "train",
     "train_many",

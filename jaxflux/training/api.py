@@ -1,28 +1,36 @@
-"""`train` and `minimize`."""
+"""`train`, `minimize` and `train_step`."""
 
-import os
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, as_seed
+from ..arrays import Tree, as_seed, check_count, check_precision, checksum, signature, to_dtype, unmasked
+from ..data.batches import is_at_hand
 from ..layers.nesting import as_layer
+from ..paths import PathLike
+from ..results import Run
+from ..runtime.placement import Placement
+from ..runtime.plan import Plan, given_plan
+from ..traces.formulas import combine, formula_of
+from ..traces.graph import trace
+from ..trees import f64
 from .checkpoints import Checkpoint
-from .control import Control, Plateau, check_count
-from .engine import Engine, Job
-from .feeds import open_feed
-from .freezing import assign_roles
-from .jobs import is_placeable, supervised_job
-from .loop import Loop
-from .placement import Placement
-from .readers import AnyBatch
-from .run import Run
-from .step import Objective, check_optimizer
+from .feeds import AnyBatch, open_feed
+from .job import Job, layout_for
+from .loop.compiled import in_types
+from .loop.control import Control, Plateau
+from .objective import Objective, evaluate_objective, inspect_objective
+from .partition import as_floats, partition
+from .rules import check_optimizer, rule_of
+from .run import Runner
+from .step import Descend, Gradient
+from .supervised import supervised_job
 
 Callbacks = Iterable[Callable[[Run], Any]] | Callable[[Run], Any]
-Path = str | os.PathLike[str]
 
 
 def train(
@@ -44,7 +52,7 @@ def train(
     class_weights: Any = None,
     microbatch: int | None = None,
     compute_dtype: Any = None,
-    checkpoint: Path | None = None,
+    checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
     devices: Any = None,
 ) -> Run:
@@ -58,18 +66,20 @@ def train(
         metrics: functions `f(prediction, target)`, or a dict of named ones.
         callbacks: functions `f(run)`, called after each epoch. Returning `jf.STOP` ends training.
         frozen: layers that don't change, by position, name or slice, or by a tuple that is a path.
-        seed: drives shuffling and dropout. By default 0, or that of the run that is continued.
+        seed: drives shuffling and dropout. By default that of the run that is continued, or else a
+            checksum of the parameters, so that a script repeats and a loop of calls draws anew.
         progress: whether to show a bar; by default on a terminal or in a notebook, after a second.
         patience: stop after so many epochs without a new lowest `val_loss`, and keep `run.best_params`.
         plateau: lower the rate when the loss stops falling.
         class_weights: one weight a class, as a list or a dict, or `"balanced"`.
         microbatch: accumulate each batch's gradient over slices of so many rows, to save memory.
         compute_dtype: `jnp.bfloat16` runs the model in it, with float32 weights, statistics and loss.
-        checkpoint: where to save the run: every `checkpoint_seconds`, on Ctrl-C or SIGTERM, and at the end.
+            `jnp.float64` widens the parameters.
+        checkpoint: where to save the run: every `checkpoint_seconds`, when it is interrupted, and at the end.
         devices: devices to split each batch over, such as `jax.devices()`, or their number.
 
     Raises:
-        DivergenceError, KeyboardInterrupt: with the last good state as `.run`.
+        DivergenceError: like any exception out of a run that has begun, with the last good state as `.run`.
 
     >>> x = np.linspace(-1, 1, 20)[:, None]
     >>> model = jf.Dense(1, 1)
@@ -79,6 +89,7 @@ def train(
     """
     layer = as_layer(model)
     params, earlier, seed = _starting_point(params, optimizer, epochs, seed)
+    params = in_compute_dtype(params, compute_dtype)
     job = supervised_job(
         layer,
         params,
@@ -112,7 +123,7 @@ def minimize(
     seed: int | None = None,
     progress: bool | None = None,
     plateau: Plateau | None = None,
-    checkpoint: Path | None = None,
+    checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
     devices: Any = None,
 ) -> Run:
@@ -126,12 +137,71 @@ def minimize(
     2.0
     """
     params, earlier, seed = _starting_point(params, optimizer, epochs, seed)
-    placement = Placement.choose(devices, params, data if is_placeable(data) else None)
+    placement = Placement.choose(devices, params, data if is_at_hand(data) else None)
     feed = open_feed(data, AnyBatch(), placement, epochs, seed)
-    roles = assign_roles(params, frozen)
-    loop = Loop(objective, optimizer, roles, placement, Control(None, plateau), has_metrics=True)
-    job = Job(loop, feed, epochs, seed, watched=feed.arrays)
+    parts, shapes, batch = partition(params, frozen), signature(params), signature(feed.example).abstract()
+    figures = inspect_objective(objective, parts, params, batch)
+    # Nothing is known of an objective's rows, so its batches stay whole.
+    plan = (given_plan() or Plan(tuned=True, packed=True))._replace(cores=0)
+    layout = layout_for(plan, parts, optimizer, shapes)
+
+    @functools.cache
+    def measured() -> int:
+        figures = lambda *args: evaluate_objective(objective, *args, jax.random.key(0)).metrics  # type: ignore[call-arg]
+        return combine(formula_of(trace(figures, shapes.abstract(), batch)[0]), checksum(feed.known))
+
+    gradient, control = Gradient(objective, layout), Control(None, plateau)
+    job = Job(
+        gradient,
+        optimizer,
+        parts,
+        layout,
+        shapes,
+        figures,
+        feed,
+        epochs,
+        seed,
+        control,
+        plan,
+        placement,
+        placement,
+        measured,
+    )
     return _run(job, params, earlier, callbacks, progress, (checkpoint, checkpoint_seconds, None))
+
+
+def train_step(
+    objective: Objective, optimizer: Any, frozen: Any = ()
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`(init, step)` for a loop of your own. Both are pure: put `step` under `jax.jit`.
+
+    `init(params)` gives the optimiser's state, and `step(params, opt_state, batch, key)` gives
+    `(params, opt_state, loss)`. `objective` and `frozen` are as for `minimize`.
+
+    >>> init, step = jf.train_step(lambda p, batch, key: (p["a"] * p["b"] - 1) ** 2, jf.Descent(0.5), ["b"])
+    >>> params = {"a": jnp.zeros(()), "b": jnp.ones(())}
+    >>> params, _, loss = jax.jit(step)(params, init(params), None, jax.random.key(0))
+    >>> float(params["a"]), float(params["b"]), float(loss)
+    (1.0, 1.0, 1.0)
+    """
+    check_optimizer(optimizer)
+
+    def init(params: Tree) -> Tree:
+        params = _as_parameters(params)
+        return in_types(optimizer.init(as_floats(params)), rule_of(optimizer, signature(params)).types)
+
+    def step(
+        params: Tree, opt_state: Tree, batch: Any = None, key: Any = None
+    ) -> tuple[Tree, Tree, jax.Array]:
+        params = _as_parameters(params)
+        parts = partition(params, frozen)
+        if parts.statistics and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+            inspect_objective(lambda params, *_: objective(params, batch, key), parts, params, None)
+        descend = Descend(Gradient(objective, parts), optimizer, parts)
+        new, opt_state, outcome = descend.update(optimizer, parts.split(params), opt_state, batch, key)
+        return parts.join(new), opt_state, outcome.figures["loss"]
+
+    return init, step
 
 
 def _starting_point(
@@ -140,19 +210,30 @@ def _starting_point(
     check_count("epochs", epochs, 0)
     check_optimizer(optimizer)
     earlier = start if isinstance(start, Run) else None
+    params = _as_parameters(earlier.params if earlier else start)
     if seed is None:
-        seed = int(earlier.cursor.get("seed", 0)) if earlier else 0
-    return jax.tree.map(_as_parameter, earlier.params if earlier else start), earlier, as_seed(seed)
+        seed = int(earlier.cursor.get("seed", 0)) if earlier else checksum(params)
+    return params, earlier, as_seed(seed)
 
 
-def _as_parameter(leaf: Any) -> jax.Array:
-    if isinstance(leaf, jax.Array):
-        return leaf
-    if not isinstance(leaf, np.ndarray | np.number | float | int):
-        raise TypeError(
-            f"expected parameters, as model.init(0) gives them, but found {leaf!r} in their place"
+def _as_parameters(params: Tree) -> Tree:
+    def convert(leaf: Any) -> jax.Array:
+        if isinstance(leaf, jax.Array):
+            return leaf
+        if not isinstance(leaf, np.ndarray | np.number | float | int):
+            raise TypeError(
+                f"expected parameters, as model.init(0) gives them, but found {leaf!r} in their place"
+            )
+        return jax.device_put(
+            to_dtype(np.array(unmasked(leaf), float if isinstance(leaf, int) else None), None, True)
         )
-    return jax.device_put(np.array(leaf, float if isinstance(leaf, int) else None))
+
+    check_precision(params)
+    return jax.tree.map(convert, params)
+
+
+def in_compute_dtype(params: Tree, dtype: Any) -> Tree:
+    return f64(params) if dtype is not None and jnp.dtype(dtype) == jnp.float64 else params
 
 
 def _run(
@@ -161,12 +242,11 @@ def _run(
     earlier: Run | None,
     callbacks: Callbacks,
     progress: bool | None,
-    checkpoint: tuple[Path | None, float, Any],
+    checkpoint: tuple[PathLike | None, float, Any],
 ) -> Run:
-    job.callbacks, job.progress = [callbacks] if callable(callbacks) else list(callbacks), progress
-    if not all(map(callable, job.callbacks)):
-        raise TypeError(f"each callback must be a function of the run, but got {job.callbacks}")
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, callbacks)):
+        raise TypeError(f"each callback must be a function of the run, but got {callbacks}")
     path, seconds, model = checkpoint
-    if path is not None:
-        job.checkpoint = Checkpoint(path, seconds, model, continues=earlier is not None)
-    return Engine(job, params, earlier).train()
+    saving = None if path is None else Checkpoint(path, seconds, model, earlier)
+    return Runner(job, params, earlier, callbacks, progress, saving).train()

@@ -2,16 +2,17 @@
 
 import contextlib
 import math
-import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .. import saving
-from .run import Run
+from ..paths import PathLike, resolve
+from ..results import Run
 
 
 class Terminated(SystemExit):
@@ -19,18 +20,20 @@ class Terminated(SystemExit):
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str], seconds: float, model: Any, *, continues: bool) -> None:
-        self._path, self._seconds, self._model = Path(path), seconds, model
+    """Refuses a file that holds work which the run doesn't: it may hold only an earlier state of that run."""
+
+    def __init__(self, path: PathLike, seconds: float, model: Any, earlier: Run | None) -> None:
+        # Absolute, as a callback may change the working folder.
+        self._path, self._seconds, self._model = resolve(path).absolute(), seconds, model
         self._last_save = -math.inf
-        if not (self._path.is_file() and self._path.stat().st_size):
-            return
-        if continues:
-            # Refuses a file that holds another model.
-            saving.load(path, model)
-        else:
+        is_taken = self._path.is_file() and self._path.stat().st_size
+        if is_taken and not (earlier and _leads_to(saving.load(self._path, model)[1], earlier)):
             raise FileExistsError(
-                f"the checkpoint {path} holds an earlier run. To continue it, pass jf.load(path)[1] in place "
-                "of the parameters; to start afresh, delete it or choose another path"
+                f"the checkpoint {path} holds "
+                f"{'another run, or a later state' if earlier else 'an earlier run'}. "
+                "To continue it, pass jf.load(path)[1] in place of the parameters; to start afresh, delete "
+                "it or "
+                "choose another path"
             )
 
     @property
@@ -40,6 +43,13 @@ class Checkpoint:
     def save(self, run: Run) -> None:
         saving.save(self._path, self._model, run)
         self._last_save = time.monotonic()
+
+
+def _leads_to(saved: Any, run: Run) -> bool:
+    if not isinstance(saved, Run) or saved.step > run.step:
+        return False
+    losses = [np.asarray(one.history.get("loss", ()), np.float32) for one in (saved, run)]
+    return np.array_equal(losses[0], losses[1][: len(losses[0])], equal_nan=True)
 
 
 @contextlib.contextmanager

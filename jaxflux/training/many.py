@@ -9,18 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import as_seed
+from ..arrays import as_array, as_seed, check_count, map_arrays
+from ..data.batches import Peekable, is_at_hand, repeatable, whole_batches
 from ..descriptions import Description
 from ..layers import Layer
 from ..layers.nesting import as_layer
-from .api import train
-from .control import check_count
-from .engine import Engine
-from .feeds import as_batch
-from .jobs import supervised_job
-from .prediction import predict, whole_batches
-from .run import DivergenceError, Run
-from .step import check_optimizer
+from ..prediction import predict
+from ..results import DivergenceError, Run
+from .api import in_compute_dtype, train
+from .continuing import marks_of
+from .rules import check_optimizer
+from .run import Runner, attach
+from .step import at_rate
+from .supervised import supervised_job
 
 
 class Runs(Sequence[Run]):
@@ -65,7 +66,7 @@ class Runs(Sequence[Run]):
         """The mean prediction of the members that didn't diverge, each at its best epoch if it has one."""
         total, runs = None, self._sound()
         for run in runs:
-            output = predict(self.model, run.params if run.best_params is None else run.best_params, x)
+            output = predict(self.model, run, x)
             total = output if total is None else jax.tree.map(np.add, total, output)
         return jax.tree.map(lambda array: array / len(runs), total)
 
@@ -91,7 +92,8 @@ def train_many(
 
     Each follows `train(model, model.init(seed, x), ..., seed=seed)` within rounding. `seeds` is a list,
     or a count from 0. With `learning_rates`, `optimizer` is one of ours, or a function of the rate such as
-    `optax.adam`. `options` are those of `train`, but for callbacks and checkpoints.
+    `optax.adam`. `options` are those of `train`, but for callbacks and checkpoints. In JAX's 64-bit mode,
+    members train in float64 if the inputs are, or with `compute_dtype=jnp.float64`.
 
     >>> x = np.linspace(-1, 1, 20)[:, None]
     >>> model, rates = jf.Dense(1, 1), [0.001, 0.5, 50.0]
@@ -101,9 +103,7 @@ def train_many(
     """
     model = as_layer(model)
     check_count("epochs", epochs, 0)
-    if unknown := options.keys() - inspect.signature(supervised_job).parameters.keys() | options.keys() & {
-        "seed"
-    }:
+    if unknown := options.keys() - (inspect.signature(supervised_job).parameters.keys() - {"seed", "rates"}):
         raise TypeError(
             f"train_many takes no {sorted(unknown)[0]}=: it has seeds=, and no callbacks or checkpoints"
         )
@@ -119,25 +119,37 @@ def train_many(
         raise TypeError(
             "with learning_rates=, pass an optimiser with a rate, as jf.Adam(), or a function, as optax.adam"
         )
-    if isinstance(data, Iterator) and epochs == 1:
-        data = list(data)
-
-    first = next(iter(whole_batches(data)), None)
-    example = as_batch(first)[0] if isinstance(first, tuple) and first else None
-    starts = {seed: model.init(seed, example) for seed in seeds}
-    member_seeds = np.array([seed for seed, _ in members], np.uint32)
-    job = supervised_job(
-        model, starts[seeds[0]], loss, data, optimizer, epochs=epochs, seed=member_seeds, **options
+    # A member that diverges runs again, and so needs the data again.
+    data = repeatable(data) if epochs == 1 else data
+    options["validation"] = repeatable(options.get("validation"))
+    source = data if is_at_hand(data) or isinstance(data, Iterator) else Peekable(data)
+    first = (
+        source.peek(1) if isinstance(source, Peekable) else whole_batches(source) if is_at_hand(data) else ()
     )
-    job.progress = progress
-    job.rate = None if learning_rates is None else np.array([rate for _, rate in members])
+    example = next((batch[0] for batch in first if isinstance(batch, tuple) and batch), None)
+    if options.get("compute_dtype") is None and _asks_for_float64(example):
+        options["compute_dtype"] = np.float64
+    starts = {
+        seed: in_compute_dtype(model.init(seed, example), options.get("compute_dtype")) for seed in seeds
+    }
+    job = supervised_job(
+        model,
+        starts[seeds[0]],
+        loss,
+        source,
+        optimizer,
+        epochs=epochs,
+        seed=np.array([seed for seed, _ in members], np.uint32),
+        rates=None if learning_rates is None else np.array([rate for _, rate in members]),
+        **options,
+    )
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(starts[seed] for seed, _ in members))
-    engine = Engine(job, stacked, None)
+    runner = Runner(job, stacked, None, progress=progress)
 
     def alone(seed: int, rate: float | None) -> Run:
         # Members aren't watched step by step, so one that failed runs again alone, to find where.
         try:
-            rule = job.loop.rule(rate)
+            rule = at_rate(optimizer, rate)
             return train(
                 model, starts[seed], loss, data, rule, epochs=epochs, seed=seed, progress=False, **options
             )
@@ -145,27 +157,52 @@ def train_many(
             return dataclasses.replace(error.run, diverged=True)
 
     try:
-        runs = _separate(engine.train())
-    except KeyboardInterrupt as interruption:
-        interruption.run = Runs(model, _separate(engine.current_run()))  # type: ignore[attr-defined]
+        runner.train()
+        return Runs(
+            model,
+            [alone(*member) if run.diverged else run for run, member in zip(_separate(runner), members)],
+        )
+    except BaseException as error:
+        attach(error, Runs(model, _separate(runner)))
         raise
-    return Runs(model, [alone(*member) if run.diverged else run for run, member in zip(runs, members)])
+
+
+def _asks_for_float64(x: Any) -> bool:
+    arrays = jax.tree.leaves(map_arrays(lambda a: a if isinstance(a, list) else as_array(a), x))
+    return jax.enable_x64.value and any(
+        getattr(array, "dtype", type(array)) == np.float64 for array in arrays
+    )
 
 
 _member = jax.jit(lambda tree, i: jax.tree.map(lambda a: a[i], tree))
 
 
-def _separate(together: Run) -> list[Run]:
-    history = dict(together.history)
-    stopped = history.pop("stopped", None)
+def _separate(runner: Runner) -> list[Run]:
+    together, state = runner.current_run(), runner.placement.local(runner.at.state)
     runs = []
-    for i, diverged in enumerate(np.ravel(together.diverged)):
+    for i, (epoch, fault) in enumerate(zip(*map(np.asarray, (state.epochs, state.fault)))):
         params, opt_state, best = _member((together.params, together.opt_state, together.best_params), i)
-        epoch, step = together.epoch, together.step
-        if stopped is not None and stopped[:, i].any():
-            epoch = int(stopped[:, i].argmax())
-            step = epoch * (together.step // together.epoch)
-        own_history = {name: values[:epoch, i].copy() for name, values in history.items()}
-        cursor = {name: value[i, ...] if value.ndim else value for name, value in together.cursor.items()}
-        runs.append(Run(params, opt_state, epoch, step, own_history, best, cursor, bool(diverged)))
+        cursor = {
+            name: value[i, ...] if value.ndim else value
+            for name, value in together.cursor.items()
+            if name not in runner.marks
+        }
+        step = together.step
+        if epoch < together.epoch:
+            # This member stopped early.
+            step = int(epoch) * ((together.step - runner.at.position) // together.epoch)
+            cursor.pop("position", None)
+        history = {name: values[:epoch, i].copy() for name, values in together.history.items()}
+        runs.append(
+            Run(
+                params,
+                opt_state,
+                int(epoch),
+                step,
+                history,
+                best,
+                marks_of(runner.job, i) | cursor,
+                bool(fault),
+            )
+        )
     return runs

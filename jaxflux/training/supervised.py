@@ -1,139 +1,238 @@
-"""A model and a loss as an objective, and as the judge of validation data."""
+"""Turning the arguments of `train` and `train_many` into a job."""
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import losses
-from ..arrays import Tree, count_rows
-from ..descriptions import Description
-from ..kernels import activate
-from ..labels import accuracy
+from ..arrays import Signature, Tree, check_count, checksum, count_numbers, count_rows, signature
+from ..data.batches import is_at_hand, whole_batches
+from ..data.pairs import Pairs
+from ..descriptions import cached_for_builtins
+from ..evaluation import checked_batches
 from ..layers import Layer
-from ..layers.base import full_precision
-from ..layers.padded import aligned
-from ..trees import cast
-from .class_weights import ClassWeights
-from .logits import unwrap
-from .sharing import join_shares, own_window
-from .slicing import scan_slices
-from .step import Step
-
-Metrics = tuple[tuple[str, Callable[..., Any]], ...]
-
-
-class Supervised(Description):
-    """`loss(model(params, x), y)`. With `recompute_rows`, only so many rows' activations exist at once."""
-
-    model: Layer
-    loss: Callable[..., Any]
-    class_weights: ClassWeights | None = None
-    compute_dtype: str | None = None
-    recompute_rows: int | None = None
-
-    def __call__(self, params: Tree, batch: tuple[Any, ...], key: jax.Array) -> Step:
-        x, *truth = batch
-        if self.recompute_rows is None:
-            output, params = self.outputs(params, x, key)
-        else:
-
-            @jax.checkpoint
-            def one_slice(params: Tree, x: Any, number: Any) -> tuple[Tree, Any]:
-                output, new = self.outputs(params, x, jax.random.fold_in(key, number))
-                return jax.tree.map(lambda old, leaf: leaf.astype(old.dtype), params, new), output
-
-            params, output = scan_slices(one_slice, params, x, self.recompute_rows)
-        weights = self.weights(*truth)
-        return Step(self.judge(output, *truth), params, weight=None if weights is None else weights.sum())
-
-    def outputs(self, params: Tree, x: Any, key: jax.Array | None) -> tuple[Any, Tree]:
-        """In training mode if there is a key."""
-        if self.compute_dtype is None:
-            return self.model.apply(params, x, training=key is not None, key=key)
-        output, new = self.model.apply(cast(params, self.compute_dtype), x, training=key is not None, key=key)
-        # Only the statistics of `new` are used, and `cast` left those as they were.
-        return cast(output, jnp.float32), jax.tree.map(
-            lambda old, leaf: leaf if leaf.dtype == old.dtype else old, params, new
-        )
-
-    def judge(self, output: Any, y: Any, weights: Any = None) -> jax.Array:
-        weights = self.weights(y, weights)
-        return self.loss(output, y) if weights is None else self.loss(output, y, weights=weights)
-
-    def weights(self, y: Any, weights: Any = None) -> Any:
-        """Each sample's weight times that of its class."""
-        if self.class_weights is None:
-            return weights
-        by_class = self.class_weights(y)
-        return by_class if weights is None else aligned(by_class, weights) * aligned(weights, by_class)
+from ..layers.facts import MICROBATCH, TRAINING, forward_pass, numbers_per_row
+from ..losses.matching import on_logits
+from ..losses.traits import declared, traits_of
+from ..metrics.metric import Metric, by_name, prediction_first
+from ..metrics.reading import reading_of
+from ..prediction import uncut_warning
+from ..runtime.cpu.devices import on_cores
+from ..runtime.cpu.planning import available_cores, plan_for_cpu
+from ..runtime.cpu.sharing import Shared
+from ..runtime.placement import Placement
+from ..runtime.plan import Plan, Workload, given_plan
+from ..runtime.slicing import Recomputed, Sliced, slice_sizes
+from ..traces.formulas import combine, formula_of
+from ..traces.graph import trace
+from .feeds import open_feed
+from .feeds.sources import Feed
+from .job import Job, layout_for
+from .loop.control import Control
+from .objective import Forward, Separability, Supervised
+from .partition import partition
+from .step import Gradient
+from .validation import TrainingLoss, Validate, open_validation
+from .weighting import Reweighted, class_weights_for, mean_weight_if_uneven, weights_of
 
 
-def is_mean_over_samples(loss: Any) -> bool:
-    function, keywords = unwrap(loss)
-    return function in losses.SAMPLE_MEANS and not keywords.keys() & {"agg", "axis", "weights"}
+def supervised_job(
+    model: Layer,
+    params: Tree,
+    loss: Any,
+    data: Any,
+    optimizer: Any,
+    *,
+    epochs: int,
+    seed: Any,
+    rates: Any = None,
+    validation: Any = None,
+    metrics: Any = (),
+    frozen: Any = (),
+    patience: int | None = None,
+    plateau: Any = None,
+    class_weights: Any = None,
+    microbatch: int | None = None,
+    compute_dtype: Any = None,
+    devices: Any = None,
+) -> Job:
+    """The job for one run or, with an array of seeds, for as many members shaped like `params`."""
+    if not callable(loss) or isinstance(loss, Layer):
+        raise TypeError(f"the loss must be a function of (prediction, target), such as jf.mse, not {loss!r}")
+    if validation is None and (metrics or patience is not None):
+        option = "metrics" if metrics else "patience"
+        raise ValueError(f"{option}= needs data to judge by: pass validation=(x, y)")
+    if microbatch is not None:
+        check_count("microbatch", microbatch, 1)
+    control, members = Control(patience, plateau), len(seed) if np.ndim(seed) else None
+    home = Placement.choose(devices, params, data if is_at_hand(data) else None)
+    reader = Pairs(model, params, loss := prediction_first(loss))
+    feed = open_feed(data, reader, home, epochs, seed)
+    x, batch, shapes = feed.example[0], signature(feed.example), reader.shapes
+    output, traits = reader.output(x), traits_of(loss, reader.arguments(feed.example))
+    reader.check_squashing(x, traits)
+    parts = partition(params, frozen, model)
 
+    # What is computed.
+    body, stable_loss, activation = on_logits(model, loss)
+    forward = Forward(body, _mixed_dtype(compute_dtype))
+    weights = None if class_weights is None else class_weights_for(class_weights, traits, output.shapes, feed)
+    objective = Supervised(forward, stable_loss, weights)
+    mean_weight = mean_weight_if_uneven(weights, feed)
+    if mean_weight is not None and not (traits.is_mean or _divides_by_weights(objective, reader, feed)):
+        mean_weight = None
 
-def name_metrics(metrics: Any, loss: Any = None) -> Metrics:
-    """Metrics with their names. Beside a loss on binary logits, `accuracy` thresholds at zero."""
-    metrics = [metrics] if callable(metrics) else metrics
-    if isinstance(metrics, Mapping):
-        named = list(metrics.items())
-    else:
+    # How it runs.
+    marked = Signature(parts.marked, shapes.arrays)
+    plan = given_plan() or _choose_plan(
+        objective, marked, batch, members, home, available_cores(), microbatch
+    )
+    placement = on_cores(home, plan.cores) if _may_move(body, marked, batch) else None
+    plan, placement = (plan, placement) if placement else (plan._replace(cores=0), home)
+    multiplied = forward_pass(body, marked, _inputs(batch)).multiplied if home.is_one_cpu else ()
+    layout = layout_for(plan, parts, optimizer, shapes, multiplied)
+    sharing = max(1, plan.cores) if members is None else 1
+    gradient, is_cut = _gradient(objective, layout, marked, batch, plan, sharing, microbatch)
+    if not is_cut:
+        warnings.warn(uncut_warning("microbatch"), stacklevel=3)
+    if mean_weight is not None:
+        gradient = Reweighted(gradient, weights, mean_weight)
+
+    judged = None
+    if validation is not None:
+        functions = by_name(metrics, taken=("loss",))
+        for function in functions.values():
+            reader.check_squashing(x, traits_of(function, reader.arguments(feed.example[:2])))
+        reading = reading_of(output.ending, traits, loss if functions else None, output.shapes)
         named = [
-            (getattr(unwrap(metric)[0], "__name__", type(metric).__name__), metric) for metric in metrics
+            (f"val_{name}", Metric(function, reading, activation)) for name, function in functions.items()
         ]
-    for name, metric in named:
-        if not callable(metric):
-            raise TypeError(f"a metric must be a function of (prediction, target), but got {metric!r}")
-        if [other for other, _ in named].count(name) > 1 or (name == "loss" and loss is not None):
-            raise ValueError(f"two figures would be named {name!r}: pass the metrics as a dict of named ones")
-    on_logits = any(unwrap(f)[0] is losses.logitbinarycrossentropy for f in (loss, *dict(named).values()))
-    return tuple(
-        (name, functools.partial(accuracy, threshold=0) if on_logits and metric is accuracy else metric)
-        for name, metric in named
+        validate = Validate(
+            forward, (("val_loss", TrainingLoss(stable_loss, reading, class_weights=weights)), *named)
+        )
+        judged = open_validation(validation, reader, validate, placement, sharing)
+
+    @functools.cache
+    def measured() -> int:
+        graph, _ = trace(lambda p, batch: objective(p, batch, None).loss, shapes.abstract(), batch.abstract())
+        if judged is None:
+            return combine(formula_of(graph), checksum(feed.known))
+        known = checked_batches(reader, whole_batches(judged.data), "") if is_at_hand(judged.data) else ()
+        return combine(formula_of(graph), checksum(list(known)))
+
+    figures = signature({"loss": jax.ShapeDtypeStruct((), reader.dtype)})
+    return Job(
+        gradient,
+        optimizer,
+        parts,
+        layout,
+        shapes,
+        figures,
+        feed,
+        epochs,
+        seed,
+        control,
+        plan,
+        home,
+        placement,
+        measured,
+        judged,
+        rates,
     )
 
 
-def measure(metrics: Metrics, prediction: Any, y: Any, weights: Any = None) -> dict[str, Any]:
-    """Each metric on a whole set. One that takes no `weights=` is shown only what has weight."""
+def _inputs(batch: Signature, rows: int | None = None) -> Signature:
+    return signature(batch.abstract(rows)[0])
 
-    def one(metric: Callable[..., Any]) -> Any:
-        if weights is None:
-            return metric(prediction, y)
-        if "weights" in inspect.signature(metric).parameters:
-            return metric(prediction, y, weights=weights)
-        counted = np.asarray(weights) != 0
-        return metric(
-            *((prediction, y) if counted.all() else jax.tree.map(lambda a: a[counted], (prediction, y)))
+
+@cached_for_builtins
+def _may_move(model: Layer, params: Signature, batch: Signature) -> bool:
+    """Whether the model can run on other devices than those that the user's shardings name."""
+    return "sharding_constraint" not in forward_pass(model, params, _inputs(batch)).work.primitives
+
+
+@cached_for_builtins
+def _choose_plan(
+    objective: Supervised,
+    params: Signature,
+    batch: Signature,
+    members: Any,
+    home: Placement,
+    cores: int,
+    microbatch: Any,
+) -> Plan:
+    if not home.is_one_cpu:
+        return Plan(tuned=True, packed=True)
+    model, x = objective.forward.model, _inputs(batch)
+    workload = Workload(
+        forward_pass(model, params, x).work,
+        count_numbers(params.abstract()),
+        x.rows or 1,
+        numbers_per_row(model, params, x),
+        all(len(shape) > 3 for shape, _ in x.arrays),
+        members,
+        is_separable=microbatch is None,
+    )
+    # The proof takes two more traces, so it is asked for only if the plan would use it.
+    plan = plan_for_cpu(workload, cores)
+    share = -(-workload.rows // (max(1, plan.cores) if members is None else 1))
+    is_separable = Separability(model, params, TRAINING, objective.loss, objective.class_weights)
+    if is_separable(batch, slice_sizes(share, plan.gradient_rows)):
+        return plan
+    return plan_for_cpu(workload._replace(is_separable=False), cores)
+
+
+@cached_for_builtins
+def _gradient(
+    objective: Supervised,
+    layout: Any,
+    params: Signature,
+    batch: Signature,
+    plan: Plan,
+    cores: int,
+    microbatch: Any,
+) -> tuple[Any, bool]:
+    """The objective's gradient within the wrappers that the plan and `microbatch` ask for, and whether the
+    latter can be had."""
+    model, gradient = objective.forward.model, Gradient(objective, layout)
+    if microbatch is None:
+        is_separable = Separability(model, params, TRAINING, objective.loss, objective.class_weights)
+        sliced = Sliced(gradient, plan.gradient_rows, is_separable)
+        return Shared(sliced, cores) if cores > 1 else sliced if plan.gradient_rows else gradient, True
+    sizes = slice_sizes(batch.rows or 1, microbatch)
+    by_rows = Separability(model, params, MICROBATCH)
+    if not by_rows(batch, sizes):
+        return gradient, False
+    # Refuses a BatchNorm for which the slices are too small.
+    forward_pass(model, params, _inputs(batch, sizes[0]))
+    as_mean = Separability(model, params, MICROBATCH, objective.loss, objective.class_weights)
+    if as_mean(batch, sizes):
+        return Sliced(gradient, microbatch, as_mean, own_keys=True), True
+    return Gradient(
+        objective._with_fields(forward=Recomputed(objective.forward, microbatch, by_rows)), layout
+    ), True
+
+
+def _divides_by_weights(objective: Supervised, reader: Pairs, feed: Feed) -> bool:
+    """Whether the loss stays the same when all weights double, as a weighted mean does."""
+    if declared(objective.loss).function is not None:
+        return False
+    batch = jax.tree.map(lambda a: a[: count_rows(feed.example)], feed.preview()[0])
+    output, y = reader.model(reader.params, batch[0]), jax.tree.map(jnp.nan_to_num, batch[1])
+    weights = weights_of(objective.class_weights, *batch[1:])
+    weights = weights if weights.any() else jnp.ones_like(weights)
+    once, twice = (objective.loss(output, y, weights=factor * jnp.asarray(weights)) for factor in (1, 2))
+    return bool(np.isclose(once, twice, rtol=1e-2, atol=0))
+
+
+def _mixed_dtype(dtype: Any) -> str | None:
+    if dtype is not None and jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32, jnp.float64):
+        raise ValueError(
+            f"compute_dtype must be bfloat16, float32 or float64, not {jnp.dtype(dtype)}: "
+            "in float16 small gradients vanish"
         )
-
-    return {name: one(metric) for name, metric in metrics}
-
-
-class Validator(Description):
-    """The figures of a validation set. `activation` is what the objective's model left off."""
-
-    objective: Supervised
-    activation: Callable[..., Any]
-    metrics: Metrics
-    rows: int | None = None
-    cores: int = 1
-
-    def __call__(self, params: Tree, validation: tuple[Any, ...]) -> dict[str, Any]:
-        x, *truth = validation
-        forward = lambda _, x, number: (None, self.objective.outputs(params, x, None)[0])
-        total = count_rows(x)
-        _, own = scan_slices(forward, None, x, self.rows, own_window(total, self.cores))
-        return self.score(join_shares(own, total, self.cores), *truth)
-
-    def score(self, output: Any, *truth: Any) -> dict[str, Any]:
-        with full_precision():
-            figures = {"loss": self.objective.judge(output, *truth)}
-            figures |= measure(self.metrics, activate(output, self.activation), *truth)
-        as_float = lambda value: jnp.asarray(value, jnp.result_type(jnp.asarray(value), jnp.float32))
-        return {f"val_{name}": as_float(value) for name, value in figures.items()}
+    # For float64, the parameters themselves have been widened.
+    return None if dtype is None or jnp.dtype(dtype) == jnp.float64 else jnp.dtype(dtype).name

@@ -94,11 +94,6 @@ def test_fluxs_keywords_choose_the_starting_values():
     assert (params["scale"].tolist(), params["bias"].tolist()) == ([0, 0], [1, 1])
 
 
-def test_only_layers_that_look_across_the_batch_mix_samples():
-    assert jf.BatchNorm(2).mixes_samples and jf.InstanceNorm(2, track_stats=True).mixes_samples
-    assert not jf.Chain(jf.InstanceNorm(2), jf.GroupNorm(2, 1), jf.LayerNorm(2)).mixes_samples
-
-
 @pytest.mark.parametrize(
     "layer, shape", [(jf.BatchNorm(3), (3,)), (jf.InstanceNorm(3), (5, 3)), (jf.GroupNorm(3, 1), (3,))]
 )

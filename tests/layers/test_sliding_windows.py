@@ -123,7 +123,7 @@ def test_flatten_does_not_stack_a_tuple_of_outputs():
 
 
 def test_a_weight_for_another_kernel_is_refused():
-    with pytest.raises(jf.SizeError, match=r"weight of shape \(5, 1, 2\)"):
+    with pytest.raises(jf.SizeError, match=r"is \(5, 1, 2\), but should be \(3, 1, 2\)"):
         jf.Conv((3,), 1, 2)(random_params(jf.Conv((5,), 1, 2)), np.ones((1, 8, 1)))
 
 

@@ -13,7 +13,11 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax, softmax
 
 import jaxflux as jf
-from jaxflux.losses import CLASS_LOSSES, SAMPLE_MEANS
+from jaxflux.losses import traits
+
+LOSSES = {name: traits.declared(getattr(jf, name)) for name in jf.losses.__all__}
+SAMPLE_MEANS = {loss.function for loss in LOSSES.values() if loss.is_mean}
+CLASS_LOSSES = {loss.function for loss in LOSSES.values() if loss.labels is traits.CLASSES}
 
 
 def by_name(losses):
@@ -31,7 +35,8 @@ close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=1e-6, equa
 @by_name(SAMPLE_MEANS - {jf.ctc_loss} | {jf.dice_coeff_loss, jf.tversky_loss})
 def test_a_weight_counts_as_repeats_and_padding_counts_for_nothing(loss):
     counts = np.array([2, 0, 1, 3])
-    padded = [np.where(MASK[..., None], array, np.nan) for array in (P, Y)]
+    targets = 2 * Y - 1 if traits.declared(loss).labels is traits.SIGNS else Y
+    padded = [np.where(MASK[..., None], array, np.nan) for array in (P, targets)]
 
     @jax.jit
     def results(p, y):
@@ -40,7 +45,9 @@ def test_a_weight_counts_as_repeats_and_padding_counts_for_nothing(loss):
         repeated = loss(p.repeat(counts, 0), y.repeat(counts, 0))
         return masked, plain, loss(p, y, weights=counts), repeated, loss(p, y, weights=np.zeros(4))
 
-    (value, grad), (plain_value, plain_grad), weighted, repeated, nothing = jax.device_get(results(P, Y))
+    (value, grad), (plain_value, plain_grad), weighted, repeated, nothing = jax.device_get(
+        results(P, targets)
+    )
     close(value, plain_value)
     close(grad[MASK], plain_grad)
     assert (grad[~MASK] == 0).all()

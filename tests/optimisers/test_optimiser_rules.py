@@ -80,7 +80,7 @@ def test_is_a_value_with_the_settings_that_flux_has(name):
 def test_a_traced_rate_on_a_flat_vector_equals_the_plain_rule(name):
     optimizer = getattr(jf, name)(learning_rate=0.03)
     flat = lambda tree: ravel_pytree(tree)[0]
-    assert optimizer.elementwise
+    assert optimizer.traits.elementwise
 
     @jax.jit
     def difference(rate):
@@ -98,11 +98,12 @@ def test_a_schedule_sets_each_steps_rate():
 
 def test_what_is_elementwise():
     class Mine(jf.Adam):
-        pass
+        def transformation(self):
+            return optax.lamb(0.1)
 
-    assert jf.OptimiserChain(jf.AccumGrad(2), jf.ClipGrad(), jf.WeightDecay(), jf.Adam()).elementwise
+    assert jf.OptimiserChain(jf.AccumGrad(2), jf.ClipGrad(), jf.WeightDecay(), jf.Adam()).traits.elementwise
     for member in (jf.ClipNorm(), optax.lamb(0.1), Mine(), jf.OptimiserChain(jf.ClipNorm())):
-        assert not jf.OptimiserChain(member, jf.Adam()).elementwise
+        assert not jf.OptimiserChain(member, jf.Adam()).traits.elementwise
 
 
 @pytest.mark.parametrize(

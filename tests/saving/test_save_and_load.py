@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 from layer_examples import EXAMPLES
 
 import jaxflux as jf
-from jaxflux.training.run import Run
+from jaxflux import Run
 
 MODEL = jf.Chain(jf.Dense(2, 3, jf.relu), jf.BatchNorm(3), jf.softmax)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import inspect
 import os
 
 import jax
@@ -13,7 +12,10 @@ import pytest
 from training_kit import assert_close, plain_loop
 
 import jaxflux as jf
-from jaxflux.training import cores, jobs, slicing
+from jaxflux.runtime.cpu import planning, sharing
+from jaxflux.runtime.plan import Plan, Workload, planned
+from jaxflux.traces.work import Work
+from jaxflux.training import job
 
 rng = np.random.default_rng(0)
 normal = lambda *shape: rng.normal(size=shape).astype("float32")
@@ -21,16 +23,11 @@ normal = lambda *shape: rng.normal(size=shape).astype("float32")
 
 @pytest.fixture
 def used(monkeypatch):
-    """Makes three cores worth it for any job, and lists how many each job took."""
-    counts = []
-    monkeypatch.setattr(cores, "available_cores", lambda: 3)
-    for name, value in {"_MEETING": 1, "_WEIGHT": 0, "_UNTHREADED": 0, "ONE_KERNEL": 0}.items():
-        monkeypatch.setattr(cores, name, value)
-    make = jobs.Job
-    monkeypatch.setattr(
-        jobs, "Job", lambda loop, *args: counts.append(loop.placement.cores) or make(loop, *args)
-    )
-    return counts
+    """Plans three cores for every job, and lists how many each took."""
+    counts, functions = [], job._functions
+    monkeypatch.setattr(job, "_functions", lambda *args: counts.append(len(args[-3].ids)) or functions(*args))
+    with planned(Plan(tuned=True, packed=True, cores=3)):
+        yield counts
 
 
 def plain_descent(model, params, loss, batches, rate):
@@ -102,14 +99,47 @@ def test_random_keys_in_the_optimiser_and_a_continued_run(used):
         (jf.identity, lambda a, b: jnp.abs(a - b).max()),
     ],
 )
-def test_rows_that_depend_on_each_other_stay_on_one_core(used, layer, loss):
-    model = jf.Chain(jf.Dense(2, 3), layer)
-    jf.train(model, model.init(0), loss, (normal(9, 2), normal(9, 3)), jf.Descent(), epochs=0)
-    assert used == [1]
+def test_rows_that_depend_on_each_other_are_not_shared(used, layer, loss):
+    model, batch = jf.Chain(jf.Dense(2, 3), layer), (normal(9, 2), normal(9, 3))
+    run = jf.train(model, model.init(0), loss, batch, jf.Descent(), validation=batch)
+    with jf.plain():
+        expected = jf.train(model, model.init(0), loss, batch, jf.Descent(), validation=batch)
+    assert used[0] == 3
+    assert_close((run.params, run.history), (expected.params, expected.history))
 
 
-def test_every_loss_that_may_be_shared_takes_weights():
-    assert all("weights" in inspect.signature(loss).parameters for loss in jf.losses.SAMPLE_MEANS)
+def test_lambdas_and_users_layers_and_losses_are_shared_where_that_is_proved(used, monkeypatch):
+    class Gate(jf.Layer):
+        def setup(self, key, x):
+            return {"gate": jnp.zeros((1, 3))}
+
+        def forward(self, params, x):
+            return x * jf.sigmoid(params["gate"])
+
+    meetings, meet = [], sharing._mean_over_cores
+    monkeypatch.setattr(sharing, "_mean_over_cores", lambda *args: meetings.append(1) or meet(*args))
+    model = jf.Chain(lambda x: x.reshape(len(x), -1), jf.Dense(4, 3), Gate())
+    batch, loss = (normal(9, 2, 2), normal(9, 3)), lambda a, b: jnp.mean(jnp.abs(a - b) ** 3)
+    run = jf.train(model, model.init(0), loss, batch, jf.Descent())
+    assert meetings
+    assert_close(run.params, plain_loop(model, model.init(0), loss, [batch], optax.sgd(0.1))[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "available", "cores", "rows"),
+    [
+        ({}, 2, 2, 500),
+        ({}, 1, 0, 2000),
+        ({"is_separable": False}, 2, 0, None),
+        ({"members": 5}, 4, 4, 2000),
+        ({"work": Work(10**5, 10**4, 10**3, 9, frozenset()), "rows": 64}, 2, 0, None),
+        ({"work": Work(10**6, 10**6, 10**4, 9, frozenset()), "rows": 64}, 2, 1, None),
+    ],
+)
+def test_the_plan_follows_from_the_workload_and_the_cores(change, available, cores, rows):
+    workload = Workload(Work(10**9, 10**9, 10**7, 9, frozenset()), 25_000, 60_000, 1000, False, None, True)
+    plan = planning.plan_for_cpu(workload._replace(**change), available)
+    assert (plan.cores, plan.gradient_rows) == (cores, rows)
 
 
 @pytest.mark.parametrize("hidden", [2, 30])
@@ -134,6 +164,7 @@ def test_divergence_is_found_at_its_step(used):
 def test_threads_may_train_at_once_and_nothing_global_changes(used):
     batch, before = (normal(9, 40), normal(9, 3)), (jax.devices(), os.environ.get("PJRT_NPROC"))
     train = lambda _: jf.train(MLP, MLP.init(0), jf.mse, batch, jf.Adam(), epochs=200).params
+    train = planned(Plan(tuned=True, packed=True, cores=3))(train)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(train, range(8))
     for params in others:
@@ -141,7 +172,7 @@ def test_threads_may_train_at_once_and_nothing_global_changes(used):
     assert used == [3] * 8 and (jax.devices(), os.environ.get("PJRT_NPROC")) == before
 
 
-def test_a_layer_may_call_back_to_the_host(used):
+def test_a_layer_may_call_back_to_the_host():
     seen = []
     watch = lambda x: (jax.debug.callback(lambda x: seen.append(x.shape), x), x)[1]
     model = jf.Chain(jf.Dense(2, 3), watch)
@@ -163,9 +194,9 @@ def test_a_mesh_or_a_sharding_of_the_user_s_keeps_the_job_on_its_device(used):
     assert_close(run.params, expected)
 
 
-def test_dropout_draws_the_same_masks_whatever_the_cache_holds(monkeypatch):
+def test_dropout_draws_the_same_masks_whatever_the_cache_holds():
     model, batch = jf.Chain(jf.Dense(2, 8), jf.Dropout(0.5), jf.Dense(8, 1)), (normal(600, 2), normal(600, 1))
     train = lambda: jf.train(model, model.init(0), jf.mse, batch, jf.Descent(0.5)).params
     expected = train()
-    monkeypatch.setattr(slicing, "_CACHE_NUMBERS", 1024)
-    assert_close(train(), expected)
+    with planned(Plan(tuned=True, gradient_rows=50)):
+        assert_close(train(), expected)

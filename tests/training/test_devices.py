@@ -40,7 +40,7 @@ first = job(devices=jax.devices(), epochs=1)
 job(start=first, devices=4, epochs=2, checkpoint=sys.argv[1])
 job(iter, devices=jax.devices(), epochs=1, checkpoint=sys.argv[2])
 
-from jaxflux.training.placement import Placement
+from jaxflux.runtime.placement import Placement
 assert jax.jit(Placement.choose(4).split)(X).addressable_data(3).shape == (10, 3)
 moved = jax.device_put(LINE.init(0), jax.devices()[2])
 assert jf.train(LINE, moved, jf.mse, (X, Y), jf.Descent()).params["bias"].device == jax.devices()[2]

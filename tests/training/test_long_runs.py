@@ -12,7 +12,7 @@ import pytest
 from training_kit import LINE, STATEFUL, X, Y, assert_identical, assert_same_run, output_of, start_python
 
 import jaxflux as jf
-from jaxflux.training import programs
+from jaxflux.runtime import programs
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="bit-identical results are promised on a CPU"
@@ -61,7 +61,7 @@ def test_twenty_kills_at_random_moments(tmp_path):
     path, rng, steps = tmp_path / "run.safetensors", np.random.default_rng(0), []
     # Short dispatches and a save after each put kills inside epochs and inside saves.
     body = (
-        "jf.training.engine._SECONDS_BETWEEN_LOOKS = 0.001\n"
+        "jf.training.run._SECONDS_BETWEEN_LOOKS = 0.001\n"
         "job(start, getattr(start, 'epoch', 0) + 1); print(flush=True)\n"
         "job(start, 10**7, checkpoint=path, checkpoint_seconds=0)"
     )

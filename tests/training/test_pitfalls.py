@@ -27,7 +27,7 @@ from training_kit import (
 )
 
 import jaxflux as jf
-from jaxflux.training import placement, programs
+from jaxflux.runtime import placement, programs
 
 
 def fit(data=(X, Y), loss=jf.mse, model=LINE, optimizer=None, **options):
@@ -227,9 +227,9 @@ def test_data_baked_into_the_program(monkeypatch):
     sizes = []
     jit_program = placement.jit_program
 
-    def measuring(jaxpr, *args):
-        sizes.append(len(str(jaxpr)))
-        return jit_program(jaxpr, *args)
+    def measuring(run, traced, *args):
+        sizes.append(len(str(traced)))
+        return jit_program(run, traced, *args)
 
     def program_size(rows):
         data = np.ones((rows, 1), "float32")

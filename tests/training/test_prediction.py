@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from training_kit import CLASSES, LINE, STATEFUL, X, Y, assert_close, compilations, plain_loop, problem
 
 import jaxflux as jf
-from jaxflux.training import prediction, slicing
+from jaxflux.runtime.plan import Plan, planned
 
 
 @given(st.integers(1, 200))
@@ -65,9 +65,8 @@ def test_evaluate_takes_batches_of_sequences_of_different_lengths():
 @pytest.mark.parametrize(
     "layer", [jf.LSTM(2, 2), jf.GRU(2, 2), jf.MultiHeadAttention(2, nheads=1, return_weights=False)]
 )
-def test_one_long_sequence_is_never_cut_along_time(monkeypatch, layer):
-    monkeypatch.setattr(prediction, "_CPU_NUMBERS", 64)
-    monkeypatch.setattr(slicing, "_CACHE_NUMBERS", 1024)
+@planned(Plan(tuned=True, packed=True, cores=2, gradient_rows=64, inference_rows=64))
+def test_one_long_sequence_is_never_cut_along_time(layer):
     model, x = jf.Chain(layer, jf.Dense(2, 2)), np.random.default_rng(0).normal(size=(600, 2)).astype("f")
     params = model.init(0)
     assert_close(jf.predict(model, params, x), model(params, x))

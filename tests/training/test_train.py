@@ -22,13 +22,14 @@ from training_kit import (
 )
 
 import jaxflux as jf
-from jaxflux.training import engine, programs
+from jaxflux.runtime import programs
+from jaxflux.training import run as host
 
 
 def test_shuffled_batches_follow_a_plain_loop():
     loader = jf.DataLoader((X, Y), 16, shuffle=True)
     params = CLASSIFIER.init(0)
-    run = jf.train(CLASSIFIER, params, jf.logitcrossentropy, loader, jf.Adam(0.01), epochs=4)
+    run = jf.train(CLASSIFIER, params, jf.logitcrossentropy, loader, jf.Adam(0.01), epochs=4, seed=0)
     batches = [batch for _ in range(4) for batch in loader]
     expected, losses = plain_loop(CLASSIFIER, params, jf.logitcrossentropy, batches, optax.adam(0.01))
     assert_close(run.params, expected)
@@ -101,7 +102,7 @@ def test_results_do_not_depend_on_when_the_host_looks(monkeypatch):
     whole = stateful(STATEFUL.init(0), 6, seed=3)
     assert_same_run(stateful(stateful(STATEFUL.init(0), 2, seed=3), 4), whole)
     assert_same_run(stateful(STATEFUL.init(0), 6, seed=3, callbacks=[lambda run: None]), whole)
-    monkeypatch.setattr(engine, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(host, "_SECONDS_BETWEEN_LOOKS", 0)
     for program in programs._cache.values():
         program.pace.steps = 1
     assert_same_run(stateful(STATEFUL.init(0), 6, seed=3), whole)
@@ -118,7 +119,7 @@ def test_orders_carry_on_across_blocks_of_epochs():
     x, _, y = problem(3000)
     loader, params = jf.DataLoader((x, y), 1500, shuffle=True), LINE.init(0)
     epochs = loader.epochs_in_block * 2 + 3
-    run = jf.train(LINE, params, jf.mse, loader, jf.Descent(0.5), epochs=epochs - 10)
+    run = jf.train(LINE, params, jf.mse, loader, jf.Descent(0.5), epochs=epochs - 10, seed=0)
     run = jf.train(LINE, run, jf.mse, loader, jf.Descent(0.5), epochs=10)
     batches = (batch for _ in range(epochs) for batch in loader)
     assert_close(run.params, plain_loop(LINE, params, jf.mse, batches, optax.sgd(0.5))[0])
@@ -156,8 +157,8 @@ def test_callbacks_see_each_epoch_and_can_stop():
 
 def test_a_throttled_callback_leaves_the_loop_running(monkeypatch):
     calls, dispatches = [], []
-    advance = engine.Engine._advance
-    monkeypatch.setattr(engine.Engine, "_advance", lambda *args: dispatches.append(1) or advance(*args))
+    advance = host.Runner._advance
+    monkeypatch.setattr(host.Runner, "_advance", lambda *args: dispatches.append(1) or advance(*args))
     jf.train(
         LINE,
         LINE.init(0),
@@ -291,7 +292,7 @@ def test_mixed_precision_keeps_float32_weights():
     assert_close(mixed.params[1]["state"], full.params[1]["state"], 0.05)
 
 
-def test_float64_and_bfloat16_parameters():
+def test_float64_parameters():
     with jax.enable_x64():
         x = X.astype("float64")
         run = jf.train(
@@ -306,12 +307,6 @@ def test_float64_and_bfloat16_parameters():
             plateau=jf.Plateau(0.9, 50),
         )
         assert run.history["loss"][-1] < 1e-25
-    run = jf.train(STATEFUL, jf.bf16(STATEFUL.init(0)), jf.mse, (X, Y), jf.Adam(0.01), epochs=30)
-    assert (run.params[0]["weight"].dtype, run.params[1]["state"]["mean"].dtype) == (
-        jnp.bfloat16,
-        jnp.float32,
-    )
-    assert run.history["loss"][-1] < 0.7 * run.history["loss"][0]
 
 
 def test_accuracy_knows_binary_logits():

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from ...layers.nesting import SCOPE_PREFIX
+from ...layers.nesting import layers_in
+from ...traces.graph import CALLS, scopes_of
 from ..graph import building as build
 from ..graph.nodes import ExportError, Graph, Node, Origin, Place, current_origin, is_plain, kind_of
 from .rules import RULES, select
-
-# Each of these runs one inner program on its operands.
-_CALLS = ("jit", "closed_call", "composite", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 def new_input(like: Any) -> Node:
@@ -38,7 +36,7 @@ class Lowering:
             return values[variable]
 
         for equation in _live(jaxpr):
-            origin = Origin(equation.primitive.name, place + _layers_of(equation))
+            origin = Origin(equation.primitive.name, place + layers_in(scopes_of(equation)))
             token = current_origin.set(origin)
             try:
                 outputs = self._lower(equation, [read(variable) for variable in equation.invars], origin)
@@ -53,7 +51,7 @@ class Lowering:
 
     def _lower(self, equation: JaxprEqn, operands: list[Any], origin: Origin) -> Sequence[Any]:
         name, options = equation.primitive.name, equation.params
-        if name in _CALLS:
+        if name in CALLS:
             return self.run(options.get("jaxpr") or options["call_jaxpr"], operands, origin.place)
         if name == "platform_index":
             if None not in options["platforms"]:
@@ -118,14 +116,6 @@ def _live(jaxpr: Any) -> list[JaxprEqn]:
             kept.append(equation)
             needed.update(variable for variable in equation.invars if not isinstance(variable, Literal))
     return kept[::-1]
-
-
-def _layers_of(equation: JaxprEqn) -> Place:
-    scopes = (scope.name for scope in equation.source_info.name_stack.stack)
-    parts = (
-        name.removeprefix(SCOPE_PREFIX).partition(":") for name in scopes if name.startswith(SCOPE_PREFIX)
-    )
-    return tuple((name, title) for name, _, title in parts)
 
 
 def _captured(value: Any) -> Any:

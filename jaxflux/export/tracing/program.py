@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...arrays import Tree, as_array, is_float, map_arrays
+from ...arrays import Tree, as_array, check_precision, is_float, map_arrays, signature
 from ...kernels import tuned_for_cpu
-from ...layers.base import compute_dtype, inlined, placeholder
-from ...layers.nesting import as_layer
+from ...layers.calling import compute_dtype, inlined, placeholder
+from ...layers.nesting import as_layer, layers_in
 from ...layers.padded import Padded
+from ...results import params_of
+from ...traces.graph import trace
+from ...traces.rows import COMBINES, obstacles
 from ..graph.evaluation import Evaluator
 from ..graph.nodes import ExportError, Graph, Node, Place, Shape, describe
 from .lowering import Lowering, new_input
@@ -92,6 +95,16 @@ class Program:
         for _ in range(1 if all(y.kind == "float" for y in self.graph.outputs) else 12):
             yield [probe(shape, example) for shape, example in zip(shapes, self._arrays)]
 
+    def _combining_layer(self) -> str | None:
+        """A layer that makes one value of several samples, though the probes' values may not show it."""
+        sizes, x = (BATCH + 2, BATCH), signature(jax.tree.unflatten(self._structure, self._arrays))
+        with inlined():
+            whole, part = [
+                trace(lambda x: self.model(self._params, x), x.abstract(rows))[0] for rows in sizes
+            ]
+        found = (obstacle for obstacle in obstacles(whole, part, sizes) if obstacle.kind == COMBINES)
+        return next((describe(layers_in(obstacle.scopes)) for obstacle in found), None)
+
     def _check_samples_are_independent(self) -> list[Shape]:
         """Gives the shapes of one sample's outputs."""
         shapes = [(BATCH, *shape) for shape in self.sample_shapes]
@@ -99,7 +112,7 @@ class Program:
         for inputs in self.probes(shapes):
             singles = [values_in(self.sample, [x[i : i + 1] for x in inputs]) for i in range(BATCH)]
             expected = {key: np.stack([values[key] for values in singles]) for key in singles[0]}
-            if layer := first_difference(values_in(batch, inputs), expected):
+            if layer := first_difference(values_in(batch, inputs), expected) or self._combining_layer():
                 raise ExportError(
                     f"{layer} mixes the samples of a batch, or doesn't keep them on the first axis, "
                     "so it can't be exported as a function of one sample"
@@ -153,8 +166,7 @@ def _at_least_float32(x: Any) -> np.ndarray:
 
 def _checked(params: Tree) -> Tree:
     """The parameters on the host, with short floats widened, which keeps their values."""
-    if hasattr(params, "params"):
-        params = params.params
+    check_precision(params := params_of(params))
 
     def check(path: Any, leaf: Any) -> Any:
         array = _at_least_float32(np.asarray(leaf))

@@ -1,0 +1,134 @@
+"""What a batch `(x, y)` or `(x, y, weights)` means for a model and a loss: its dtypes and its checks."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..arrays import (
+    Signature,
+    Tree,
+    as_array,
+    count_rows,
+    is_float,
+    map_arrays,
+    signature,
+    to_dtype,
+    wide_dtype,
+)
+from ..descriptions import parameters_of
+from ..layers import Layer
+from ..layers.calling import compute_dtype
+from ..layers.facts import Output, output_of
+from ..layers.padded import Padded, aligned, cleared, find_padded
+from ..losses.matching import check_squashing
+from ..losses.traits import CLASSES, SEQUENCES, LossTraits, declared, traits_of
+from .checks import check_finite, check_labels, check_weights
+
+# So many rows show what a model gives, where its trace doesn't.
+_SAMPLE_ROWS = 16
+
+
+class Pairs:
+    """Reads batches. Of one that stands for a whole data set, the model takes so many `rows` at a time."""
+
+    def __init__(self, model: Layer, params: Tree, loss: Any = None) -> None:
+        self.model, self.params, self.loss = model, params, loss
+        self.shapes, self.dtype = signature(params), wide_dtype(compute_dtype(params))
+        # The first inputs seen, for a look at what the model gives.
+        self._sample: Any = None
+        self._outputs: dict[Signature, Output] = {}
+        self._traits: LossTraits | None = None
+
+    def convert(self, batch: Any, rows: int | None = None) -> Tree:
+        """The batch as arrays of the dtypes that training takes."""
+        x = self.model.convert(_parts(batch)[0], self.dtype)
+        return x, *self._truth((x, *batch[1:]), rows)
+
+    def ready(self, batch: Any, rows: int | None = None) -> Tree:
+        """`convert`, but for inputs that are arrays, since a copy of them all might not fit."""
+        x = _parts(batch)[0]
+        holds_lists = any(map(_is_list, jax.tree.leaves(x, is_leaf=_is_list)))
+        x = self.model.convert(x, self.dtype) if holds_lists else map_arrays(as_array, x)
+        return x, *self._truth((x, *batch[1:]), rows)
+
+    def _truth(self, batch: Any, rows: int | None = None) -> tuple[Any, ...]:
+        """`(y,)` or `(y, weights)`, where the padding of sequences has no weight."""
+        x, y, *weights = _parts(batch)
+        mask = cleared(y).mask if isinstance(y, Padded) else None
+        y, *weights = map_arrays(as_array, (y if mask is None else y.x, *weights))
+        count_rows((x, y, weights))
+        self._sample = x if self._sample is None else self._sample
+        # A loss of the user's may index with its integers; ours need them only as classes.
+        keeps = lambda a: a.dtype != bool and not is_float(a) and self._keeps_integers(x, a, rows)
+        y = jax.tree.map(lambda a: to_dtype(a, self.dtype, keeps(a)), y)
+        if (mask := self._real_steps(x, y, mask, rows)) is not None:
+            given = weights[0] if weights else mask
+            weights = [aligned(given, mask) * aligned(mask, given)]
+        return y, *(to_dtype(w, self.dtype, False) for w in weights)
+
+    def check(self, batch: Any, name: str, rows: int | None = None) -> None:
+        """Refuses bad values by their row, in a batch that is converted or `ready`."""
+        x, y, weights = (*batch, None)[:3]
+        if weights is not None:
+            check_weights(weights, f"the weights of {name}")
+        check_finite(cleared(x).x if isinstance(x, Padded) else x, f"the inputs of {name}")
+        check_finite(y, f"the targets of {name}", weights)
+        if self.loss is not None and hasattr(y, "dtype"):
+            if self._traits is None:
+                self._traits = traits_of(self.loss, self.arguments(batch, rows))
+            by_shape = self._traits.labels in (CLASSES, SEQUENCES)
+            shape = getattr(self.output(x, rows).shapes, "shape", ()) if by_shape else ()
+            check_labels(y, self._traits, shape, f"the targets of {name}", weights)
+
+    def check_squashing(self, x: Any, loss: LossTraits) -> None:
+        sample = lambda: self.model(self.params, jax.tree.map(lambda a: a[:_SAMPLE_ROWS], self._sample))
+        if hasattr((output := self.output(x)).shapes, "shape"):
+            check_squashing(output.ending, loss, sample)
+
+    def output(self, x: Any, rows: int | None = None) -> Output:
+        shapes = signature(x) if rows is None else signature(signature(x).abstract(rows))
+        if shapes not in self._outputs:
+            self._outputs[shapes] = output_of(self.model, self.shapes, shapes)
+        return self._outputs[shapes]
+
+    def arguments(self, batch: Any, rows: int | None = None) -> Signature:
+        """What the loss gets for this batch: `(output, y)` or `(output, y, weights)`."""
+        return signature((self.output(batch[0], rows).shapes, *signature(batch[1:]).abstract(rows)))
+
+    def _keeps_integers(self, x: Any, y: Any, rows: int | None) -> bool:
+        traits = declared(self.loss)
+        if traits.labels is CLASSES:
+            return y.ndim < np.ndim(self.output(x, rows).shapes)
+        return traits.function is None or traits.labels is SEQUENCES
+
+    def _real_steps(self, x: Any, y: Any, mask: Any, rows: int | None) -> np.ndarray | None:
+        """The mask of `Padded` sequences where each step has a target."""
+        if mask is None and (padded := find_padded(x)) is not None:
+            output, steps = self.output(x, rows), padded.x.shape[1:2]
+            # A function of the user's may have dropped the lengths, and still give an output for each step.
+            shape = getattr(output.shapes, "shape", ())
+            if output.is_padded or (len(shape) > 2 and shape[1:2] == steps):
+                if declared(self.loss).labels is SEQUENCES:
+                    raise ValueError(
+                        "ctc_loss would count the padding as frames: train with jf.minimize, "
+                        "and pass it lengths=x.lengths in the objective"
+                    )
+                mask = padded.mask if getattr(y, "shape", ())[1:2] == steps else None
+        if mask is not None and callable(self.loss) and "weights" not in parameters_of(self.loss):
+            raise TypeError(
+                "the loss would count the padding of the Padded sequences. Give it a parameter `weights`, "
+                "which gets their mask: lambda a, b, weights: jf.mse(a, b, weights=weights)"
+            )
+        return None if mask is None else np.asarray(mask)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _parts(batch: Any) -> tuple[Any, ...]:
+    if not isinstance(batch, tuple) or len(batch) not in (2, 3):
+        found = f"a tuple of {len(batch)}" if isinstance(batch, tuple) else type(batch).__name__
+        raise TypeError(f"a batch must be a tuple (x, y) or (x, y, weights), but got {found}")
+    return batch[:2] if batch[-1] is None else batch

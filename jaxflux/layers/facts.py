@@ -1,0 +1,133 @@
+"""What a model's trace shows, for inputs and parameters of given shapes."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arrays import Signature, Tree, count_numbers, is_float
+from ..descriptions import cached_for_builtins, is_builtin
+from ..traces.endings import Ending, ending_of
+from ..traces.formulas import original
+from ..traces.graph import Graph, trace
+from ..traces.rows import ACTS, BATCH_STATISTICS, DRAWS, ROWS_APART, UNKNOWN, Obstacle, obstacles
+from ..traces.work import Work, work_of
+from ..trees import in_state
+from .base import Layer
+from .calling import apply_inside, inlined, setting
+from .inspection import output_shapes
+from .normalisation import full_batch
+from .padded import Padded, without_lengths
+
+# What a batch is cut for. Slices that `microbatch=` asks for draw their own masks and have their own
+# statistics; any other cut must change nothing.
+INFERENCE, TRAINING, MICROBATCH = "inference", "training", "microbatch"
+
+
+class Forward(NamedTuple):
+    """A pass in training mode. `multiplied` has the places of the leaves that are the `w` of an `x @ w`."""
+
+    work: Work
+    multiplied: tuple[int, ...]
+
+
+class Output(NamedTuple):
+    """What a model gives in inference: its shapes, whether they are padded sequences, and how it ends."""
+
+    shapes: Tree
+    is_padded: bool
+    ending: Ending
+
+
+def _apply(model: Layer, params: Tree, x: Any, training: bool) -> tuple[Any, list[Any]]:
+    """The output, and the new statistics."""
+    with inlined():
+        y, params = model.apply(params, x, training=training, key=jax.random.key(0) if training else None)
+    return y, _statistics(params)
+
+
+def _statistics(params: Tree) -> list[Any]:
+    return [leaf for path, leaf in jax.tree.leaves_with_path(params) if in_state(path)]
+
+
+@cached_for_builtins
+def forward_pass(model: Layer, params: Signature, x: Signature) -> Forward:
+    """For a job's largest batch. Refuses a layer that could never train on it."""
+    with setting(full_batch, True):
+        graph, _ = trace(lambda params, x: _apply(model, params, x, True), params.abstract(), x.abstract())
+    weights = {original(one.inputs[1]) for one in graph.operations if one.name == "dot_general"}
+    leaves = graph.inputs[: len(params.arrays)]
+    return Forward(work_of(graph), tuple(place for place, leaf in enumerate(leaves) if leaf in weights))
+
+
+@cached_for_builtins
+def output_of(model: Layer, params: Signature, x: Signature) -> Output:
+    graph, shapes = trace(functools.partial(apply_inside, model), params.abstract(), x.abstract())
+    arrays = without_lengths(shapes)
+    ending = ending_of(graph.outputs[0]) if hasattr(arrays, "shape") else Ending()
+    return Output(arrays, isinstance(shapes, Padded), ending)
+
+
+@cached_for_builtins
+def numbers_per_row(model: Layer, params: Signature, x: Signature) -> int:
+    """About how many numbers one row's input and layer outputs hold."""
+    outputs = output_shapes(model, params.abstract(), x.abstract())
+    return max(1, count_numbers((x.abstract(), list(outputs.values()))) // (x.rows or 1))
+
+
+def rows_are_independent(
+    model: Layer, params: Signature, x: Signature, sizes: Iterable[int], mode: str
+) -> bool:
+    """Whether it is proved that parts of `x` with so many rows give the same rows as the whole does."""
+    return x.rows is not None and all(
+        _is_proved(model, params, x, size, mode) for size in set(sizes) - {0, x.rows}
+    )
+
+
+@cached_for_builtins
+def _is_proved(model: Layer, params: Signature, x: Signature, size: int, mode: str) -> bool:
+    rows: Any = x.rows, size
+    whole, part = (_graph(model, params, x, count, mode) for count in rows)
+    if whole is None or part is None:
+        return False
+    if size == 1 and mode != TRAINING and any(obstacles(whole, part, rows)):
+        # JAX leaves operations out on an axis of length 1. The user has asked for it, so another size serves.
+        return _is_proved(model, params, x, 2 if rows[0] > 2 else 3, mode)
+
+    def counts(obstacle: Obstacle) -> bool:
+        if mode == MICROBATCH and (obstacle.kind in (DRAWS, ACTS) or BATCH_STATISTICS in obstacle.scopes):
+            return False
+        return not (obstacle.kind == UNKNOWN and ROWS_APART in obstacle.scopes)
+
+    return not any(map(counts, obstacles(whole, part, rows)))
+
+
+@cached_for_builtins
+def _graph(model: Layer, params: Signature, x: Signature, rows: int, mode: str) -> Graph | None:
+    """The trace for so many rows; None if there is none, or if its outputs aren't one for each row."""
+
+    def outputs(params: Tree, x: Any) -> tuple[Any, list[Any]]:
+        return _apply(model, params, x, mode != INFERENCE)
+
+    def with_derivatives(params: Tree, x: Any) -> tuple[Any, list[Any]]:
+        # A user's rule for a derivative may mix rows where the function itself doesn't.
+        no_slope = lambda a: jnp.zeros_like(a) if is_float(a) else np.zeros(a.shape, jax.dtypes.float0)
+        y, slopes, statistics = jax.jvp(
+            lambda params: outputs(params, x), (params,), (jax.tree.map(no_slope, params),), has_aux=True
+        )
+        return (y, [slope for slope in jax.tree.leaves(slopes) if is_float(slope)]), statistics
+
+    function = outputs if mode == INFERENCE or is_builtin(model) else with_derivatives
+    try:
+        graph, (y, _) = trace(function, params.abstract(), x.abstract(rows))
+    except Exception:
+        # Run whole, a real fault shows with the real shapes.
+        return None
+    count = len(jax.tree.leaves(y))
+    moved = any(original(value).source for value in graph.outputs[count:])
+    if (moved and mode == TRAINING) or any(value.shape[:1] != (rows,) for value in graph.outputs[:count]):
+        return None
+    return graph

@@ -1,0 +1,121 @@
+"""Compiled inference over any number of rows, in bounded memory."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from .arrays import Tree, as_array, check_count, check_precision, map_arrays, on_host, signature, wide_dtype
+from .descriptions import Description, is_builtin
+from .kernels import is_debugging
+from .layers import Layer
+from .layers.calling import compute_dtype, placeholder
+from .layers.facts import INFERENCE, rows_are_independent
+from .layers.nesting import as_layer
+from .results import params_of
+from .runtime.placement import Placement
+from .runtime.plan import given_plan
+from .runtime.programs import program
+from .runtime.slicing import FEW_ROWS, inference_rows
+
+__all__ = ["predict"]
+
+
+class _Inference(Description, builtin=True):
+    model: Layer
+
+    def __call__(self, params: Tree, x: Any) -> Any:
+        return self.model(params, x)
+
+
+def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) -> Any:
+    """`model(params, x)` as NumPy arrays, compiled, and computed a slice of rows at a time.
+
+    `x` may be memory-mapped, and `params` a `Run`, which stands for its best parameters if it has kept any.
+    A slice has `batch_size` rows, or by default is sized from the model. A model of which the trace doesn't
+    prove that it treats each row by itself runs whole.
+
+    >>> model = jf.Dense(3, 2)
+    >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape
+    (100000, 2)
+    """
+    model, params = as_layer(model), params_of(params)
+    if type(x) is not np.ndarray or x.dtype.kind != "f":
+        x = (
+            model.convert(x, wide_dtype(compute_dtype(params)))
+            if isinstance(x, list)
+            else map_arrays(as_array, x)
+        )
+    if batch_size is not None:
+        check_count("batch_size", batch_size, 1)
+    elif is_builtin(model) and all(a.shape[:1] <= (FEW_ROWS,) for a in jax.tree.leaves(x)):
+        y = model(params, x)
+        return np.array(y) if isinstance(y, jax.Array) else jax.tree.map(np.array, y)
+    outputs = None
+    for rows, part in predictions(model, as_arrays(params), x, batch_size):
+        if rows is None:
+            return jax.tree.map(np.array, part)
+        if outputs is None:
+            total = signature(x).rows or 0
+            outputs = jax.tree.map(lambda y, total=total: np.empty((total, *y.shape[1:]), y.dtype), part)
+        for output, piece in zip(jax.tree.leaves(outputs), jax.tree.leaves(part)):
+            output[rows] = piece
+    return outputs
+
+
+def as_arrays(params: Tree) -> Tree:
+    check_precision(params)
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), params)
+
+
+def predictions(
+    model: Layer, params: Tree, x: Any, batch_size: int | None = None, body: Layer | None = None
+) -> Iterator[tuple[slice | None, Tree]]:
+    """The outputs of the model, or of its `body`, for one slice of rows after another. None is all rows."""
+    dtype, placement, plan = (
+        wide_dtype(compute_dtype(params)),
+        Placement.choose(None, params, x),
+        given_plan(),
+    )
+    function, params = _Inference(model if body is None else body), placement.put(params)
+    total, rows = signature(x).rows, None
+    if total is not None and total > (batch_size or 1):
+        few = model.convert(placeholder(signature(x).abstract(2)), dtype)
+        shapes = model, signature(params), signature(signature(few).abstract(total))
+        rows = batch_size or inference_rows(*shapes, placement.platform)
+        if batch_size and not rows_are_independent(*shapes, [batch_size], INFERENCE):
+            warnings.warn(uncut_warning("batch_size"), stacklevel=3)
+            rows = None
+
+    def compiled(x: Any) -> Any:
+        return (
+            function
+            if is_debugging()
+            else program(function, (params, x), placement, plan is None or plan.tuned)
+        )
+
+    if rows is None or total is None:
+        x = placement.put(model.convert(x, dtype))
+        yield None, jax.tree.map(np.asarray, compiled(x)(params, x))
+        return
+    x = jax.tree.map(lambda a: np.asarray(a) if on_host(a) else a, x)
+    # The last slice overlaps the one before, so that every slice has the one compiled shape.
+    cut = lambda first: model.convert(jax.tree.map(lambda a: a[min(first, total - rows) :][:rows], x), dtype)
+    infer = compiled(first_slice := cut(0))
+    running = infer(params, first_slice)
+    for first in range(0, total, rows):
+        finished, running = running, infer(params, cut(first + rows)) if first + rows < total else None
+        new = min(rows, total - first)
+        yield (
+            slice(first, first + new),
+            jax.tree.map(lambda y, new=new: np.asarray(y)[rows - new :], finished),
+        )
+
+
+def uncut_warning(option: str) -> str:
+    return (
+        f"{option}= is not used, and the whole input is taken at once: its rows depend on each other in this "
+        "model, or the trace can't prove that they don't. Is it one sequence without a batch axis?"
+    )

@@ -1,0 +1,120 @@
+"""Settings of XLA for the programs that jaxflux compiles, by the size of their work. None is global.
+
+None is stable API either. So each is tried once, and a program is compiled without those that are gone, or
+that the user has set in `XLA_FLAGS`.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..traces.graph import graph_of
+from ..traces.work import NO_WORK, Work, work_of
+
+# Where a program's largest operation is this small, a call costs more than its arithmetic.
+ONE_KERNEL = 2**13
+# The time to compile one kernel grows with the square of its operations.
+_MOST_OPERATIONS = 1500
+# For a loop over no more numbers than this, waking a thread costs more than it saves.
+WORTH_SPLITTING = 2**18
+
+# What else XLA can compile into one kernel: no sorting, scattering, callbacks or linear algebra.
+_SELF_CONTAINED = """
+    abs add add_any and argmax bitcast_convert_type concatenate convert_element_type copy div
+    dot_general dynamic_slice eq erf erfc exp expm1 gather ge gt integer_pow iota is_finite jaxflux_product
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pad pow random_bits random_fold_in
+    random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem rev rsqrt select_n
+    shift_left shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub tanh transpose
+    unstack xor
+"""
+
+_CUDA = {
+    # The loop's condition stays on the GPU, in a CUDA graph, in place of a visit to the host at each step.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION"
+    ),
+}
+
+Run = Callable[[list[Any], list[Any]], list[Any]]
+
+
+def jit_program(run: Run, traced: Any, platform: str, devices: int, *, threads: bool = True) -> Run:
+    """`run`, which evaluates the program `traced`, compiled with the settings that suit it."""
+    if devices > 1 or platform != "cpu":
+        is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
+        return jax.jit(run, compiler_options=_usable(_CUDA if is_cuda and devices == 1 else {}, platform))
+    work = work_of(graph_of(traced))
+    # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.
+    options = _usable({"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}, platform)
+    skipped = ["cpu-parallel-task-assigner"] if work.largest_array <= WORTH_SPLITTING or not threads else []
+    if _fits_one_kernel(traced.jaxpr, work):
+        needed = {
+            "xla_cpu_experimental_ynn_fusion_type": "",
+            "xla_disable_hlo_passes": ",".join([*skipped, "tree_reduction_rewriter"]),
+        }
+        if _usable(needed, platform) == needed and _can_mark_calls():
+            compiled = jax.jit(functools.partial(_as_one_kernel, run), compiler_options=options | needed)
+            return lambda constants, arguments: compiled(constants, arguments)[:-1]
+    # XLA would run even some large loops as one kernel on one thread, and such a kernel can't hold a barrier.
+    skipped.append("small-while-loop-hoisting")
+    if jax.__version_info__ < (0, 12):
+        # These versions drop barriers before they fuse.
+        skipped.append("cse_barrier_expander")
+    return jax.jit(
+        run, compiler_options=options | _usable({"xla_disable_hlo_passes": ",".join(skipped)}, platform)
+    )
+
+
+def _usable(options: dict[str, Any], platform: str) -> dict[str, Any]:
+    users = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    ours = tuple((name, value) for name, value in options.items() if name not in users)
+    return dict(ours if _compiles(ours, platform) else (one for one in ours if _compiles((one,), platform)))
+
+
+@functools.cache
+def _compiles(options: tuple[tuple[str, Any], ...], platform: str) -> bool:
+    try:
+        with jax.default_device(platform):
+            return not options or bool(
+                jax.jit(lambda x: x, compiler_options=dict(options)).lower(0).compile()
+            )
+    except Exception:
+        return False
+
+
+@functools.cache
+def _can_mark_calls() -> bool:
+    try:
+        jax.eval_shape(lambda x: _as_one_kernel(lambda _, arguments: arguments, [], [x]), 0.0)
+    except Exception:
+        return False
+    return True
+
+
+def _fits_one_kernel(jaxpr: Any, work: Work) -> bool:
+    inputs = [variable.aval for variable in (*jaxpr.constvars, *jaxpr.invars)]
+    usual = all(a.size and a.dtype.name in ("bool", "int32", "uint32", "float32", "float64") for a in inputs)
+    is_small = (
+        max(work.largest_product, work.largest_array) <= ONE_KERNEL and work.operations <= _MOST_OPERATIONS
+    )
+    known = "while" in work.primitives and work.primitives <= {*NO_WORK, *_SELF_CONTAINED.split()}
+    return usual and is_small and known
+
+
+def _as_one_kernel(run: Run, constants: list[Any], arguments: list[Any]) -> list[Any]:
+    """The outputs of `run`, and one more to drop."""
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    def using_every_input(constants: list[Any], arguments: list[Any]) -> list[Any]:
+        # XLA aborts on such a kernel if it finds an input to be unused.
+        firsts = [jnp.ravel(array)[0].astype(jnp.float32) for array in (*constants, *arguments)]
+        return [*run(constants, arguments), sum(firsts)]
+
+    # Traced outside the block, so that only the call is marked, and not each operation inside it.
+    [call] = jax.make_jaxpr(jax.jit(using_every_input))(constants, arguments).eqns
+    with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
+        return call.primitive.bind(*constants, *arguments, **call.params)

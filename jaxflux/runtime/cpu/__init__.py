@@ -1,0 +1,1 @@
+"""What only a CPU needs: its cores as devices, the sharing of rows among them, and when that pays."""

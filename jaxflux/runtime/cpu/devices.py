@@ -1,0 +1,108 @@
+"""CPU cores as devices that each run a whole step in one thread.
+
+XLA spreads each operation over the cores. For small and medium ones, waking the threads and moving the
+numbers between their caches costs most of what that gains. Cores that share the batch meet once a step.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from ...arrays import Tree, is_key
+from ...kernels import tuned_for_cpu
+from ..compiler import Run, jit_program
+from ..placement import Placement
+from .sharing import AXIS
+
+_lock = threading.Lock()
+# For many small arrays, several times as fast as `device_put`.
+_to_default_device = jax.jit(lambda tree: tree)
+
+
+def on_cores(home: Placement, cores: int) -> Placement | None:
+    """So many cores in place of `home`; None where the job is tied to JAX's own devices."""
+    if not (
+        cores and home.is_one_cpu and jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty
+    ):
+        return None
+    with _lock:
+        return Cores("cpu", tuple(range(cores)), home) if _devices(cores) else None
+
+
+@functools.cache
+def _devices(cores: int) -> list[Any]:
+    """Devices apart from JAX's own, so that `jax.devices()` and other code's threads stay as they are.
+
+    None if this version of JAX can't make them, as the way to do so is not stable API.
+    """
+    # XLA sizes a client's thread pool by this variable alone. JAX's own client must not see it.
+    jax.devices("cpu")
+    before, os.environ["PJRT_NPROC"] = os.environ.get("PJRT_NPROC"), str(cores)
+    try:
+        from jaxlib import xla_client
+
+        devices = xla_client.make_cpu_client(num_devices=cores).devices()  # type: ignore[attr-defined]
+        jax.device_put(np.zeros(1), devices[cores - 1]).block_until_ready()
+        return devices
+    except Exception:
+        return []
+    finally:
+        if before is None:
+            del os.environ["PJRT_NPROC"]
+        else:
+            os.environ["PJRT_NPROC"] = before
+
+
+class Cores(Placement, builtin=True):
+    """`home` is where the user has the arrays, and gets the results. Data is viewed, not copied."""
+
+    home: Placement = Placement("cpu")
+
+    @functools.cached_property
+    def devices(self) -> list[Any]:
+        return _devices(len(self.ids))
+
+    @property
+    def splits_batches(self) -> bool:
+        return False
+
+    def put(self, tree: Tree) -> Tree:
+        return _through_host(super().put, tree)
+
+    def adopt(self, tree: Tree) -> Tree:
+        return self.put(tree)
+
+    def local(self, tree: Tree) -> Tree:
+        return _through_host(self.home.put if self.home.ids else _to_default_device, tree)
+
+    def fetch(self, tree: Tree) -> Tree:
+        return jax.tree.map(np.asarray, tree)
+
+    def trace(self, function: Callable[..., Any], args: tuple[Any, ...], tuned: bool) -> tuple[Any, Tree]:
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
+        make = jax.make_jaxpr(
+            lambda *args: function(*args), axis_env=[(AXIS, len(self.ids))], return_shape=True
+        )
+        with tuned_for_cpu(tuned):
+            return make(*shapes)
+
+    def compile(self, run: Run, traced: Any, tuned: bool) -> Run:
+        if len(self.ids) > 1:
+            whole, mesh = PartitionSpec(), self._sharding(AXIS).mesh
+            run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        return jit_program(run, traced, "cpu", 1, threads=False)
+
+
+def _through_host(put: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """Clients can't hand each other arrays, but both can view NumPy's."""
+    placed = put(jax.tree.map(lambda a: np.asarray(jax.random.key_data(a) if is_key(a) else a), tree))
+    as_before = lambda a, old: (
+        jax.random.wrap_key_data(a, impl=jax.random.key_impl(old)) if is_key(old) else a
+    )
+    return jax.tree.map(as_before, placed, tree)

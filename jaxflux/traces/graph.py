@@ -1,0 +1,121 @@
+"""A function's trace as one flat list of operations, with its inner calls written out."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from ..arrays import Tree, is_key
+from ..kernels import tuned_for_cpu
+
+# Each of these runs one inner program on its operands.
+CALLS = ("jit", "closed_call", "composite", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An input, a `constant`, or an output of the operation `source`."""
+
+    aval: Any
+    source: "Operation | None" = None
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+
+@dataclasses.dataclass(eq=False)
+class Operation:
+    """`scopes` are the names that `jax.named_scope` gave it, outermost first."""
+
+    primitive: Any
+    inputs: list[Value]
+    outputs: list[Value]
+    settings: dict[str, Any]
+    scopes: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+
+class Graph(NamedTuple):
+    inputs: list[Value]
+    operations: list[Operation]
+    outputs: list[Value]
+
+    def needed_for(self, outputs: Iterable[Value]) -> list[Operation]:
+        """The operations on which these values depend, in order. An empty array depends on nothing."""
+        needed, kept = set(outputs), []
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.outputs):
+                kept.append(operation)
+                needed.update(value for value in operation.inputs if 0 not in value.shape)
+        return kept[::-1]
+
+
+def trace(function: Callable[..., Any], *args: Tree) -> tuple[Graph, Tree]:
+    """The graph of `function` in the plain kernels, and the shapes of its outputs."""
+    with tuned_for_cpu(False), jax.disable_jit(False), jax.debug_nans(False):
+        # JAX would remember the trace of a function that it has seen, though a global may have changed.
+        program, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    return graph_of(program), shapes
+
+
+def graph_of(program: Any, scopes: tuple[str, ...] = ()) -> Graph:
+    inputs = [Value(variable.aval) for variable in getattr(program, "jaxpr", program).invars]
+    operations: list[Operation] = []
+    return Graph(inputs, operations, _write_out(program, inputs, scopes, operations))
+
+
+def _write_out(
+    program: Any, inputs: list[Value], outer: tuple[str, ...], found: list[Operation]
+) -> list[Value]:
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip(jaxpr.invars, inputs))
+    values |= {v: Value(v.aval, None, c) for v, c in zip(jaxpr.constvars, getattr(program, "consts", ()))}
+    read = lambda v: Value(v.aval, None, v.val) if isinstance(v, core.Literal) else values[v]
+    for equation in jaxpr.eqns:
+        name, settings, operands = equation.primitive.name, equation.params, list(map(read, equation.invars))
+        scopes = (*outer, *scopes_of(equation))
+        if name in CALLS:
+            outputs = _write_out(settings.get("jaxpr") or settings["call_jaxpr"], operands, scopes, found)
+        else:
+            found.append(Operation(equation.primitive, operands, outputs := [], settings, scopes))
+            outputs += [Value(variable.aval, found[-1]) for variable in equation.outvars]
+        values.update(zip(equation.outvars, outputs))
+    return list(map(read, jaxpr.outvars))
+
+
+def scopes_of(equation: Any) -> list[str]:
+    return [scope.name for scope in equation.source_info.name_stack.stack]
+
+
+def inner_programs(operation: Operation) -> list[Any]:
+    """The bodies of a loop, or the branches of a choice."""
+    entries = (e for s in operation.settings.values() for e in (s if isinstance(s, tuple) else (s,)))
+    return [entry for entry in entries if isinstance(entry, core.Jaxpr | core.ClosedJaxpr)]
+
+
+def plain_settings(operation: Operation, leave_out: Sequence[str] = ()) -> dict[str, Any]:
+    """The settings that are numbers, names or tuples of those."""
+
+    def is_plain(value: Any) -> bool:
+        return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
+
+    return {name: v for name, v in operation.settings.items() if name not in leave_out and is_plain(v)}
+
+
+_PLAIN = (int, float, str, type(None), np.number, np.dtype)
+
+
+def digest(array: Any) -> Hashable:
+    """A small value that is equal only for equal arrays."""
+    values = np.asarray(jax.random.key_data(array) if is_key(array) else array)
+    data = values.tobytes()
+    return values.shape, values.dtype, data if len(data) <= 32 else hashlib.sha256(data).digest()

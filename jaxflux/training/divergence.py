@@ -1,0 +1,84 @@
+"""Saying what stopped being finite, and under `jax_debug_nans` in which layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..layers.nesting import layers_in
+from ..layers.sizes import describe_place
+from ..results import DivergenceError, Run
+from ..traces.graph import Graph, Operation, trace
+from .feeds.batches import Batches
+from .job import Job
+from .loop.compiled import LOSS_OR_PARAMETER, OPTIMISER_STATE, VALIDATION_LOSS, key_of
+from .step import TrainState
+
+_CAUSES = {
+    LOSS_OR_PARAMETER: (
+        "the loss or a parameter is no longer finite. Lower the learning rate, scale the data, or look for a "
+        "gradient that is undefined, as a norm's is at zero"
+    ),
+    OPTIMISER_STATE: (
+        "the optimiser's state has overflowed, so some weights could never move again. The gradients are "
+        "huge: scale the data"
+    ),
+    VALIDATION_LOSS: (
+        "val_loss is not finite, though the training loss is. Look for outputs on the validation set that "
+        "the loss can't take, such as negative ones for a logarithm"
+    ),
+}
+
+
+def divergence_error(fault: int, run: Run, job: Job, step: Any = None) -> DivergenceError:
+    """`step` is `(state, batches, number)` for the step that failed, unless that was an epoch's end."""
+    when = f"at step {run.step + 1}, in" if step else "after"
+    sentences = [f"training diverged {when} epoch {run.epoch + 1}: {_CAUSES[fault]}"]
+    if jax.debug_nans.value and step and not job.placement.spans_hosts:
+        sentences += _locate(job, run.step, *step)
+    return DivergenceError(". ".join([*sentences, "This error's .run holds the last finite state"]), run)
+
+
+def _locate(job: Job, steps_before: int, state: TrainState, batches: Batches, number: int) -> list[str]:
+    loop, (epoch, position) = job.functions.single, divmod(number, batches.count + batches.has_last)
+    validation = job.validation and job.validation.batch
+
+    def step(state: TrainState, batches: Batches, validation: Any) -> Any:
+        batch = batches.batch(0, epoch, position) if position < batches.count else batches.last(0, epoch)
+        state = loop.step(loop.enter(state), batch, key_of(state.seed, np.uint32(steps_before % 2**32)))
+        return state, validation and loop.validate(loop.layout.join(state.params), validation)
+
+    args = state, batches, validation
+    with jax.debug_nans(False), jax.disable_jit(False):
+        found = _first_fault(trace(step, *args)[0], jax.tree.leaves(args))
+    if found is None:
+        return []
+    operation, value = found
+    layers = layers_in(operation.scopes)
+    names = tuple(int(name) if name.isdecimal() else name for name, _ in layers)
+    where = (
+        f"the layer {layers[-1][1]} at {describe_place(names)}"
+        if layers
+        else "the loss, the optimiser or a model of one layer"
+    )
+    within = "the gradient of " if "transpose" in operation.scopes else ""
+    return [f"The first {value} came from {operation.name}, in {within}{where}"]
+
+
+def _first_fault(graph: Graph, inputs: list[Any]) -> tuple[Operation, str] | None:
+    """Runs one operation after another, up to the first that makes a NaN, or else an infinity, of its own."""
+    values, overflow = dict(zip(graph.inputs, inputs)), None
+    holds = lambda test, arrays: any(
+        jnp.issubdtype(jnp.result_type(a), jnp.inexact) and test(a).any() for a in arrays
+    )
+    for operation in graph.needed_for(graph.outputs):
+        operands = [values.get(value, value.constant) for value in operation.inputs]
+        results = operation.primitive.bind(*operands, **operation.settings)
+        results = results if operation.primitive.multiple_results else [results]
+        values.update(zip(operation.outputs, results))
+        if holds(jnp.isnan, results) and not holds(jnp.isnan, operands):
+            return operation, "NaN"
+        if overflow is None and holds(jnp.isinf, results) and not holds(jnp.isinf, operands):
+            overflow = operation, "infinity"
+    return overflow

@@ -1,0 +1,101 @@
+"""From the `data` argument to batches on the device, through the fastest feed that suits it."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ...arrays import Tree, as_array, map_arrays, signature, snapshot, to_dtype
+from ...data.batches import Peekable, as_batch, is_one_batch
+from ...data.checks import check_finite
+from ...data.loader import DataLoader
+from ...runtime.placement import Placement
+from .batches import Rows, Stack
+from .sources import Feed, Mixed, Reader, Resident, Shuffled, Streamed, largest, read, stack
+
+# A larger memory-mapped array stays on disk, which is what its owner asked for.
+_MAPPED_LIMIT = 2**27
+
+
+class AnyBatch:
+    """The reader for `minimize`: a batch is any tree of arrays."""
+
+    def convert(self, batch: Any, rows: int | None = None) -> Tree:
+        return map_arrays(lambda leaf: to_dtype(as_array(leaf), None, True), batch)
+
+    def check(self, batch: Any, name: str, rows: int | None = None) -> None:
+        check_finite(batch, name)
+
+    def ready(self, batch: Any, rows: int | None = None) -> Tree:
+        return batch
+
+
+def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int, seed: Any) -> Feed:
+    """Several seeds give each its own order."""
+    if isinstance(data, DataLoader):
+        return _open_loader(data, reader, placement, seed)
+    if is_one_batch(data):
+        return _one_batch(read(reader, data, "the data"), placement)
+    if isinstance(data, list) and data and fits(data, placement):
+        batches = [read(reader, as_batch(batch), f"batch {number}") for number, batch in enumerate(data)]
+        return _open_list(batches, placement)
+    if isinstance(data, Iterator) and epochs > 1:
+        raise ValueError(
+            f"the data is an iterator, which is exhausted after one epoch, but epochs={epochs}. "
+            "Pass list(data), or an object whose __iter__ starts afresh"
+        )
+    if not isinstance(data, Iterable):
+        raise TypeError(
+            f"data must be a tuple, a DataLoader or an iterable of batches, not {type(data).__name__}"
+        )
+    return Streamed(data if isinstance(data, Peekable) else Peekable(data), reader, 0, placement)
+
+
+def fits(data: Tree, placement: Placement) -> bool:
+    arrays = [
+        leaf for leaf in jax.tree.leaves(data) if hasattr(leaf, "shape") and not isinstance(leaf, jax.Array)
+    ]
+    size = lambda arrays: sum(4 * int(np.prod(array.shape)) for array in arrays)
+    return size(arrays) <= placement.data_limit and size(filter(_is_mapped, arrays)) <= _MAPPED_LIMIT
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (isinstance(array, np.ndarray) and _is_mapped(array.base))
+
+
+def _one_batch(batch: Tree, placement: Placement) -> Feed:
+    placed = placement.put(batch := snapshot(batch))
+    return Resident(Stack(None, placed, 0, True), placed, [batch])
+
+
+def _open_loader(loader: DataLoader, reader: Reader, placement: Placement, seed: Any) -> Feed:
+    if not fits(loader.data, placement) and not (np.ndim(seed) and loader.shuffle):
+        feed = Streamed(loader, reader, int(np.ravel(seed)[0]), placement)
+        feed.known = [reader.ready(loader.data, loader.batch_size)]
+        reader.check(feed.known[0], "the data", loader.batch_size)
+        return feed
+    data = read(reader, loader.data, "the data", loader.batch_size)
+    if loader.batch_size == loader.rows:
+        return _one_batch(data, placement)
+    count, remainder = divmod(loader.rows, loader.batch_size)
+    rows = Rows(
+        placement.put(data := snapshot(data)), None, loader.batch_size, count, remainder * loader.partial
+    )
+    example = signature(data).abstract(rows.size)
+    if loader.shuffle:
+        return Shuffled(rows, example, data, loader, seed, placement)
+    return Resident(rows, example, [data], loader)
+
+
+def _open_list(batches: list[Tree], placement: Placement) -> Feed:
+    if len(batches) == 1:
+        return _one_batch(batches[0], placement)
+    shapes = [signature(batch) for batch in batches]
+    if len(set(shapes[:-1])) > 1:
+        return Mixed(batches, placement)
+    if shapes[-1] == shapes[0]:
+        return Resident(placement.put(stack(batches)), batches[0], batches)
+    stacked = dataclasses.replace(stack(batches[:-1]), final=snapshot(batches[-1]), has_last=True)
+    return Resident(placement.put(stacked), largest(batches), batches)

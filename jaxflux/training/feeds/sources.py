@@ -1,0 +1,175 @@
+"""The feeds: data that stays on the device, shuffled or not, and data that is streamed to it."""
+
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from ...arrays import Tree, aligned_empty, byte_size, signature
+from ...data.batches import Peekable
+from ...data.loader import DataLoader
+from ...runtime.placement import Placement
+from .batches import Batches, Rows, Stack
+from .streaming import prefetch, stack_alike
+
+# Keeps batch numbers within int32.
+_MOST_STEPS = 2**30
+# At most so many of an iterable's first batches, or so many bytes, are looked at before training.
+_PREVIEW_BATCHES, _PREVIEW_BYTES = 512, 2**25
+
+
+class Reader(Protocol):
+    """What a kind of job makes of a batch."""
+
+    def convert(self, batch: Any, rows: int | None = None) -> Tree:
+        """The batch as arrays of the dtypes that training takes. A step takes so many `rows` of it."""
+
+    def check(self, batch: Any, name: str, rows: int | None = None) -> None:
+        """Refuses bad values in a batch that has been converted, or made ready for this."""
+
+    def ready(self, batch: Any, rows: int | None = None) -> Tree:
+        """The batch as `check` takes it, with no copy of its inputs, which might not fit."""
+
+
+def read(reader: Reader, batch: Any, name: str, rows: int | None = None) -> Tree:
+    batch = reader.convert(batch, rows)
+    reader.check(batch, name, rows)
+    return batch
+
+
+class Stretch(NamedTuple):
+    """The batches numbered from `first` up to `end`."""
+
+    batches: Batches
+    first: int
+    end: int
+
+
+class Feed:
+    """A source of batches. `example` is shaped like the largest that is known."""
+
+    example: Tree
+    # All the data, converted, where that is at hand: a list of batches, or one that stands for a `loader`'s.
+    known: list[Tree] | None = None
+    loader: DataLoader | None = None
+    # None where it isn't known.
+    per_epoch: int | None = None
+    # Whether a stretch may run on over the end of an epoch.
+    spans_epochs = False
+
+    def preview(self) -> list[Tree]:
+        """`known`, or else the first batches."""
+        return self.known or []
+
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+        """From that batch of `epoch` to the epoch's end or, if it spans epochs, up to `end_epoch`."""
+        raise NotImplementedError
+
+
+class Resident(Feed):
+    """Data that stays on the device, with epochs that are all alike but for their order."""
+
+    per_epoch: int
+    spans_epochs = True
+
+    def __init__(self, batches: Batches, example: Tree, known: list[Tree], loader: Any = None) -> None:
+        self.batches, self.example, self.known, self.loader = batches, example, known, loader
+        self.per_epoch = batches.count + batches.has_last
+
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+        most = max(1, _MOST_STEPS // self.per_epoch)
+        for start in range(epoch, end_epoch, most):
+            yield Stretch(
+                self.batches, position * (start == epoch), min(most, end_epoch - start) * self.per_epoch
+            )
+
+
+class Shuffled(Resident):
+    """NumPy draws the orders, faster than XLA would, and does so while the device works."""
+
+    loader: DataLoader
+
+    def __init__(
+        self, rows: Rows, example: Tree, data: Tree, loader: DataLoader, seed: Any, placement: Placement
+    ) -> None:
+        super().__init__(rows, example, [data], loader)
+        self.seed, self.placement = seed, placement
+
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+        size = self.loader.epochs_in_block
+        blocks = range(epoch // size, -(-end_epoch // size))
+
+        def stretch(block: int) -> Stretch:
+            epochs = min(size, end_epoch - block * size)
+            orders = aligned_empty((np.size(self.seed), size, self.loader.rows), np.dtype(np.int32))
+            for seed, own in zip(np.ravel(self.seed), orders):
+                self.loader.draw_orders(block, int(seed), own[:epochs])
+            placed = self.placement.put(orders)
+            first = max(0, (epoch - block * size) * self.per_epoch + position)
+            return Stretch(dataclasses.replace(self.batches, orders=placed), first, epochs * self.per_epoch)  # type: ignore[call-arg]
+
+        drawn = (stretch(block) for block in blocks)
+        return prefetch(drawn) if len(blocks) > 1 else drawn
+
+
+class Mixed(Feed):
+    """A list of batches of several shapes, on the device as one stack for each shape."""
+
+    def __init__(self, batches: list[Tree], placement: Placement) -> None:
+        self.example, self.known, self.per_epoch = largest(batches), batches, len(batches)
+        groups: dict[Any, list[Tree]] = {}
+        self.places = []
+        for batch in batches:
+            group = groups.setdefault(shape := signature(batch), [])
+            self.places.append((shape, len(group)))
+            group.append(batch)
+        self.stacks = {shape: placement.put(stack(group)) for shape, group in groups.items()}
+
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+        for shape, alike in itertools.groupby(self.places[position:], key=lambda place: place[0]):
+            numbers = [number for _, number in alike]
+            yield Stretch(self.stacks[shape], numbers[0], numbers[-1] + 1)
+
+
+class Streamed(Feed):
+    """Batches that a thread reads ahead of the device, a few megabytes at a time."""
+
+    def __init__(self, data: DataLoader | Peekable, reader: Reader, seed: int, placement: Placement) -> None:
+        self.data, self.reader, self.seed, self.placement = data, reader, seed, placement
+        if isinstance(data, DataLoader):
+            self.loader, self.per_epoch = data, len(data)
+            self.example = reader.convert(jax.tree.map(lambda array: array[: data.batch_size], data.data))
+            return
+        self.example = read(reader, data.peek(1)[0], "batch 0")
+        if signature(self.example).rows == 1:
+            self.example = largest(self.preview())
+
+    def preview(self) -> list[Tree]:
+        if isinstance(self.data, DataLoader):
+            return super().preview()
+        count = min(_PREVIEW_BATCHES, 1 + _PREVIEW_BYTES // (1 + byte_size(self.example)))
+        return [
+            read(self.reader, batch, f"batch {number}") for number, batch in enumerate(self.data.peek(count))
+        ]
+
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+        stacks = stack_alike(self._batches(epoch, position))
+        return prefetch(Stretch(self.placement.put(stack), 0, filled) for stack, filled in stacks)
+
+    def _batches(self, epoch: int, position: int) -> Iterator[Tree]:
+        if isinstance(self.data, DataLoader):
+            yield from map(self.reader.convert, self.data.batches(epoch, self.seed, position))
+            return
+        for number, batch in itertools.islice(enumerate(self.data), position, None):
+            yield read(self.reader, batch, f"batch {number}")
+
+
+def largest(batches: list[Tree]) -> Tree:
+    return max(batches, key=lambda batch: signature(batch).rows or 0)
+
+
+def stack(batches: list[Tree]) -> Stack:
+    return Stack(jax.tree.map(lambda *arrays: np.stack(arrays), *batches), None, len(batches), False)

@@ -1,0 +1,39 @@
+"""The running means of an epoch's figures."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Means(NamedTuple):
+    """Weighted means, which unlike sums can't overflow while their terms are finite.
+
+    Each number has beside it what rounding has lost of it (Kahan's method), so that none drifts.
+    """
+
+    values: dict[str, Any]
+    errors: dict[str, Any]
+    weight: Any
+    weight_error: Any
+
+    @classmethod
+    def empty(cls, figures: dict[str, Any]) -> "Means":
+        zeros = jax.tree.map(lambda figure: jnp.zeros(figure.shape, figure.dtype), figures)
+        return cls(zeros, zeros, zeros["loss"], zeros["loss"])
+
+    def add(self, figures: dict[str, Any], weight: Any) -> "Means":
+        total, total_error = _add(self.weight, self.weight_error, weight)
+        share = weight / jnp.maximum(total, jnp.finfo(total.dtype).tiny)
+        new = {
+            name: _add(old, self.errors[name], (figures[name] - old) * share)
+            for name, old in self.values.items()
+        }
+        values, errors = ({name: pair[part] for name, pair in new.items()} for part in (0, 1))
+        return Means(values, errors, total, total_error)
+
+
+def _add(value: Any, error: Any, term: Any) -> tuple[Any, Any]:
+    term = term.astype(value.dtype) - error
+    total = value + term
+    return total, (total - value) - term

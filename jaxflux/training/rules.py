@@ -1,0 +1,129 @@
+"""What an optimiser's state is and means, read off the trace of its update.
+
+The meaning of each array is a checksum of the formulas that write and read it. So a state is carried over
+to the same rule, whoever built it and at whichever rate, and never to another that merely has its shape.
+"""
+
+import collections
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..arrays import Signature, Tree, signature
+from ..descriptions import cached_for_builtins
+from ..optimisers.modifiers import Modifier
+from ..traces.formulas import combine, formulas, original
+from ..traces.graph import Graph, Value, trace
+from .partition import as_floats, update_of
+
+# The meaning of an array that an update never changes, such as an injected rate. It is never carried over.
+SETTING = 0
+
+# The states of transformations that need more of a loop than gradients and the loss, and what that is.
+_UNSUPPORTED = {
+    optax.LookaheadState: ("optax.lookahead", "two sets of parameters"),
+    optax.contrib.SAMState: ("optax.contrib.sam", "gradients at parameters other than those that are kept"),
+    optax.contrib.HutchinsonState: ("optax.contrib.sophia", "the diagonal of the Hessian"),
+    optax.contrib.DifferentiallyPrivateAggregateState: ("optax.contrib.dpsgd", "a gradient for each row"),
+}
+
+
+class Rule(NamedTuple):
+    """`types` and `meanings` are for each array of the state. `schedules` are the places of counters that
+    belong to no moments. `formula` stands for the whole update, with its rate."""
+
+    types: Signature
+    meanings: tuple[int, ...]
+    schedules: tuple[int, ...]
+    formula: int
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if isinstance(optimizer, Modifier):
+        raise TypeError(
+            f"{optimizer} changes a gradient but takes no step: use jf.OptimiserChain({optimizer}, jf.Adam())"
+        )
+    if isinstance(optimizer, type) or not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"expected an optimiser, such as jf.Adam() or optax.adam(1e-3), but got {optimizer!r}"
+        )
+
+
+def trial_update(optimizer: Any, grads: Tree, opt_state: Tree, params: Tree) -> tuple[Tree, Tree]:
+    """An update outside a job, with a stand-in for the loss."""
+    value_fn = lambda params: sum(jnp.sum(abs(leaf) ** 2) for leaf in jax.tree.leaves(params))
+    return update_of(optimizer)(
+        grads, opt_state, params, value=value_fn(params), grad=grads, value_fn=value_fn
+    )
+
+
+@cached_for_builtins
+def rule_of(optimizer: Any, shapes: Signature) -> Rule:
+    params = trace(as_floats, shapes.abstract())[1]
+    state = trace(optimizer.init, params)[1]
+    for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) in _UNSUPPORTED):
+        if type(node) in _UNSUPPORTED:
+            name, need = _UNSUPPORTED[type(node)]
+            raise TypeError(
+                f"{name} needs {need}, which this loop doesn't give: use it in a loop of your own"
+            )
+    # A state may start as the integer 0, and hold floats or arrays from the first update on.
+    for _ in range(4):
+        graph, (new, updates) = trace(
+            lambda s, g, p: trial_update(optimizer, g, s, p)[::-1], state, params, params
+        )
+        if signature(new).structure != signature(state).structure:
+            break
+        if signature(new) == signature(state):
+            return _read(graph, state)
+        state = signature(new).abstract()
+    raise TypeError(f"the optimiser's state must keep its form in a compiled loop, but {state} becomes {new}")
+
+
+def _read(graph: Graph, state: Tree) -> Rule:
+    paths = [path for path, _ in jax.tree.leaves_with_path(state)]
+    count = len(paths)
+    old, new, updates = graph.inputs[:count], graph.outputs[:count], graph.outputs[count:]
+    # Moments are the arrays that depend on gradients or parameters, if only through each other.
+    moments: set[int] = set()
+    while True:
+        on_data = _reached(graph, [*graph.inputs[count:], *(old[i] for i in moments)])
+        if moments == (moments := {i for i in range(count) if new[i] in on_data}):
+            break
+    names: dict[Value, Any] = dict.fromkeys(old, "counter")
+    names |= {
+        value: place
+        for place, value in enumerate([*graph.inputs[count:], *(old[i] for i in sorted(moments))])
+    }
+    exact, without_rates = formulas(graph, names), formulas(graph, names, on_data.__contains__)
+    rule = combine([exact(new[i]) for i in sorted(moments)], [without_rates(update) for update in updates])
+
+    def own_meaning(i: int) -> Any:
+        return (
+            "moment"
+            if i in moments
+            else sorted({exact(value) for value in _reached(graph, [old[i]]) - on_data})
+        )
+
+    seen: collections.Counter[int] = collections.Counter()
+    meanings = []
+    for i in range(count):
+        seen[meaning := combine(rule, own_meaning(i))] += 1
+        meanings.append(SETTING if original(new[i]) is old[i] else combine(meaning, seen[meaning]))
+    beside_moments = {paths[i][:depth] for i in moments for depth in range(len(paths[i]))}
+    is_counter = lambda i: (
+        not old[i].shape and jnp.issubdtype(old[i].aval.dtype, jnp.integer) and i not in moments
+    )
+    schedules = tuple(i for i in range(count) if is_counter(i) and paths[i][:-1] not in beside_moments)
+    return Rule(signature(state), tuple(meanings), schedules, combine(rule, *map(exact, updates)))
+
+
+def _reached(graph: Graph, sources: list[Value]) -> set[Value]:
+    """These values, and all that depend on them."""
+    found = set(sources)
+    for operation in graph.operations:
+        if not found.isdisjoint(operation.inputs):
+            found.update(operation.outputs)
+    return found

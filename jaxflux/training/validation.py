@@ -1,0 +1,115 @@
+"""The figures at the end of an epoch: inside the compiled loop where they can be, and else on the host."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Tree, count_numbers, count_rows, signature, snapshot
+from ..data.batches import is_at_hand, is_one_batch, repeatable, whole_batches
+from ..data.loader import DataLoader
+from ..data.pairs import Pairs
+from ..descriptions import Description, is_builtin
+from ..evaluation import NUMBERS_AT_ONCE, checked_batches, measure_set, predicted_parts
+from ..layers.facts import INFERENCE, rows_are_independent
+from ..metrics.metric import Metric
+from ..runtime.cpu.sharing import join_shares, own_window
+from ..runtime.placement import Placement
+from ..runtime.slicing import even_rows, inference_rows, scan_slices, slice_sizes
+from ..traces.graph import trace
+from ..trees import cast
+from .feeds import fits
+from .objective import Forward, as_figure
+from .weighting import ClassWeights, weights_of
+
+# A validation of more slices than this runs from the host, which can then take Ctrl-C in between.
+_SLICES_IN_LOOP = 256
+_NAME = "the validation set"
+
+
+class TrainingLoss(Metric, builtin=True):
+    """The loss as a metric. Unlike the others, it gets the class weights."""
+
+    class_weights: ClassWeights | None = None
+
+    is_training_loss = True
+
+    def shown(self, output: Any, y: Any, weights: Any = None) -> tuple[Any, ...]:
+        weights = weights_of(self.class_weights, y, weights)
+        return (output, y) if weights is None else (output, y, weights)
+
+
+class Validate(Description, builtin=True):
+    """The figures of one batch. Each of the `cores` predicts its share, so many `rows` at a time."""
+
+    forward: Forward
+    metrics: tuple[tuple[str, Metric], ...]
+    rows: int | None = None
+    cores: int = 1
+
+    def __call__(self, params: Tree, batch: tuple[Any, ...]) -> dict[str, Any]:
+        x, *truth = batch
+        predict = lambda _, x, number: (None, self.forward(params, x, None)[0])
+        total = count_rows(x)
+        output = join_shares(
+            scan_slices(predict, None, x, self.rows, own_window(total, self.cores))[1], total, self.cores
+        )
+        return {name: as_figure(metric(output, *truth)) for name, metric in self.metrics}
+
+
+class Validation(NamedTuple):
+    """`on_host(params)` always gives the figures. So does `in_loop(params, batch)`, if there is one."""
+
+    data: Any
+    on_host: Callable[[Tree], dict[str, Any]]
+    in_loop: Validate | None = None
+    batch: Tree = None
+
+
+def open_validation(
+    data: Any, reader: Pairs, validate: Validate, placement: Placement, cores: int
+) -> Validation:
+    data, forward = repeatable(data), validate.forward
+
+    def on_host(params: Tree) -> dict[str, Any]:
+        params = params if forward.dtype is None else cast(params, forward.dtype)
+        parts = predicted_parts(reader, params, whole_batches(data), _NAME, forward.model)
+        if forward.dtype is not None:
+            parts = ((number, (cast(output, np.float32), *truth)) for number, (output, *truth) in parts)
+        return {
+            name: np.asarray(as_figure(value))
+            for name, value in measure_set(dict(validate.metrics), parts).items()
+        }
+
+    # Bad data is refused now, and not after the first epoch.
+    batches = list(checked_batches(reader, whole_batches(data), _NAME)) if is_at_hand(data) else []
+    if not ((is_one_batch(data) or isinstance(data, DataLoader)) and fits(data, placement)):
+        return Validation(data, on_host)
+    if count_numbers(reader.output(batches[0][0]).shapes) > NUMBERS_AT_ONCE:
+        return Validation(data, on_host)
+    batch = reader.model.convert(batches[0][0], reader.dtype), *batches[0][1:]
+    shapes, total = (reader.model, reader.shapes, signature(batch[0])), count_rows(batch)
+    most = inference_rows(*shapes, placement.platform)
+    if (most and total > _SLICES_IN_LOOP * most) or not _can_be_traced(validate, reader, batch):
+        return Validation(data, on_host)
+    for count in dict.fromkeys([cores, 1]):
+        share = -(-total // count)
+        rows = most and even_rows(share, most)
+        if rows_are_independent(*shapes, slice_sizes(share, rows), INFERENCE):
+            in_loop = validate._with_fields(rows=rows, cores=count)
+            return Validation(data, on_host, in_loop, placement.put(snapshot(batch)))
+    return Validation(data, on_host)
+
+
+def _can_be_traced(validate: Validate, reader: Pairs, batch: Tree) -> bool:
+    if is_builtin(validate.metrics):
+        return True
+    try:
+        trace(
+            lambda *arguments: [metric(*arguments) for _, metric in validate.metrics],
+            *reader.arguments(batch).abstract(),
+        )
+    except Exception:
+        # Such as NumPy's or scikit-learn's. A metric that is at fault fails again on the host.
+        return False
+    return True
