@@ -148,6 +148,9 @@ def is_builtin_class(cls: type) -> bool:
     return vars(cls).get("_declared_builtin", False) or public_name(cls) is not None
 
 
+_HASHED_BY_VALUE = (Description, *_PLAIN)
+
+
 class _Call:
     """Unpickles as `function(*args)`."""
 
@@ -179,7 +182,7 @@ def _without_lists(value: Any) -> Any:
 
 def by_value(value: Any) -> Hashable:
     """A hashable stand-in under which equal `partial`s and dicts are equal."""
-    if isinstance(value, Signature):
+    if isinstance(value, _HASHED_BY_VALUE):
         return value
     if isinstance(value, functools.partial):
         return functools.partial, by_value(value.func), by_value(value.args), by_value(value.keywords)

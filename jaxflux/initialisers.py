@@ -52,7 +52,9 @@ def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
         if min(sizes, default=0) < 0:
             raise ValueError(f"{draw.__name__}: the shape {sizes} has a negative size")
-        return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)
+        # Compiled even under `disable_jit`, so that a seed gives the same bits there.
+        with jax.disable_jit(False):
+            return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)
 
     return initialiser
 

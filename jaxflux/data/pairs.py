@@ -22,7 +22,7 @@ from ..layers.calling import compute_dtype
 from ..layers.facts import Output, output_of
 from ..layers.padded import Padded, aligned, cleared, find_padded
 from ..losses.matching import check_squashing
-from ..losses.traits import CLASSES, SEQUENCES, LossTraits, declared, traits_of
+from ..losses.traits import CLASSES, SEQUENCES, VALUES, LossTraits, declared, traits_of
 from .checks import check_finite, check_labels, check_weights
 
 # So many rows show what a model gives, where its trace doesn't.
@@ -38,7 +38,7 @@ class Pairs:
         # The first inputs seen, for a look at what the model gives.
         self._sample: Any = None
         self._outputs: dict[Signature, Output] = {}
-        self._traits: LossTraits | None = None
+        self._traits = traits if (traits := declared(loss)).function else None
 
     def convert(self, batch: Any, rows: int | None = None) -> Tree:
         """The batch as arrays of the dtypes that training takes."""
@@ -75,15 +75,20 @@ class Pairs:
         check_finite(cleared(x).x if isinstance(x, Padded) else x, f"the inputs of {name}")
         check_finite(y, f"the targets of {name}", weights)
         if self.loss is not None and hasattr(y, "dtype"):
-            if self._traits is None:
-                self._traits = traits_of(self.loss, self.arguments(batch, rows))
-            by_shape = self._traits.labels in (CLASSES, SEQUENCES)
+            traits = self.traits(batch, rows)
+            by_shape = traits.labels in (CLASSES, SEQUENCES)
             shape = getattr(self.output(x, rows).shapes, "shape", ()) if by_shape else ()
-            check_labels(y, self._traits, shape, f"the targets of {name}", weights)
+            check_labels(y, traits, shape, f"the targets of {name}", weights)
+
+    def traits(self, batch: Any, rows: int | None = None) -> LossTraits:
+        """Those of the loss. A function of the user's shows them on the first batch."""
+        if self._traits is None:
+            self._traits = traits_of(self.loss, self.arguments(batch, rows))
+        return self._traits
 
     def check_squashing(self, x: Any, loss: LossTraits) -> None:
         sample = lambda: self.model(self.params, jax.tree.map(lambda a: a[:_SAMPLE_ROWS], self._sample))
-        if hasattr((output := self.output(x)).shapes, "shape"):
+        if loss.takes not in (None, VALUES) and hasattr((output := self.output(x)).shapes, "shape"):
             check_squashing(output.ending, loss, sample)
 
     def output(self, x: Any, rows: int | None = None) -> Output:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,7 +86,11 @@ def guarded(apply: Apply) -> Apply:
             check_precision(params := params_of(params))
         elif training is None and caller[0]:
             _check_mode_is_meant(traced, layer, params, x, caller[1])
-        if _inlined.get() or not is_builtin(layer):
+        if caller is None and _is_in_taylor_mode(params, x):
+            y, params = _written_out(
+                functools.partial(traced, layer, training=bool(training), key=key), params, x
+            )
+        elif _inlined.get() or not is_builtin(layer):
             y, params = traced(layer, params, x, bool(training), key)
         else:
             # The compiled program converts an array that JAX can take as it is.
@@ -103,6 +108,20 @@ def guarded(apply: Apply) -> Apply:
         return y if caller or isinstance(y, jax.Array) else without_lengths(y), params
 
     return call
+
+
+def _is_in_taylor_mode(params: Tree, x: Any) -> bool:
+    # Whoever uses `jet` has imported it.
+    kind = getattr(sys.modules.get("jax.experimental.jet"), "JetTracer", None)
+    return kind is not None and any(isinstance(leaf, kind) for leaf in jax.tree.leaves((params, x)))
+
+
+def _written_out(function: Callable[..., Any], params: Tree, x: Any) -> Tree:
+    """`function` as bare operations. `jet` follows no loop, and no rule for a derivative."""
+    graph, shapes = trace(jax.disable_jit()(function), params, x)
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), graph.run(list(map(jnp.asarray, jax.tree.leaves((params, x)))))
+    )
 
 
 def _wait_for(y: Any) -> None:

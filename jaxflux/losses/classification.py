@@ -4,10 +4,12 @@ Those with an `axis` sum over it, and take a distribution of the prediction's sh
 shape without the axis. The binary ones have a term for each element.
 """
 
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..arrays import as_array
 from .terms import (
@@ -90,7 +92,9 @@ def logitcrossentropy(
     """
 
     def term(logits: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
-        return -times(y, jax.nn.log_softmax(logits, axis))
+        # Of integer classes only the chosen term is kept, so a masked class does no harm there.
+        product = times if np.ndim(target) == logits.ndim else operator.mul
+        return -product(y, jax.nn.log_softmax(logits, axis))
 
     return aggregate(*class_terms(term, prediction, target, weights, axis), agg)
 
@@ -143,7 +147,7 @@ def kldivergence(
     """
 
     def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
-        return times_log(y, y) - times_log(y, p + epsilon(eps, p))
+        return y * jnp.log(jnp.where(y == 0, 1, y)) - times_log(y, p + epsilon(eps, p))
 
     return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import xlogy
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..arrays import as_array, to_dtype, wide_dtype
@@ -52,8 +53,8 @@ def nan_unless(valid: Any, values: jax.Array, weights: Any = None) -> jax.Array:
 
 
 def times_log(factor: jax.Array, x: jax.Array) -> jax.Array:
-    """`factor * log(x)`, which with its slope is 0 where both are 0."""
-    return factor * jnp.log(jnp.where((factor == 0) & (x == 0), 1, x))
+    """`factor * log(x)`, which is 0 where the factor is, and then has no slope in `x`, though that be 0."""
+    return xlogy(factor, jnp.where(factor == 0, jax.lax.stop_gradient(x), x))
 
 
 def times(factor: jax.Array, x: jax.Array) -> jax.Array:

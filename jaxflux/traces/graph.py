@@ -49,14 +49,25 @@ class Graph(NamedTuple):
     operations: list[Operation]
     outputs: list[Value]
 
-    def needed_for(self, outputs: Iterable[Value]) -> list[Operation]:
-        """The operations on which these values depend, in order. An empty array depends on nothing."""
+    def needed_for(self, outputs: Iterable[Value], *, empty_too: bool = False) -> list[Operation]:
+        """The operations on which these values depend, in order. Empty arrays count only if asked for."""
         needed, kept = set(outputs), []
         for operation in reversed(self.operations):
             if not needed.isdisjoint(operation.outputs):
                 kept.append(operation)
-                needed.update(value for value in operation.inputs if 0 not in value.shape)
+                needed.update(value for value in operation.inputs if empty_too or 0 not in value.shape)
         return kept[::-1]
+
+    def run(self, inputs: Sequence[Any], watch: Callable[..., None] = lambda *_: None) -> list[Any]:
+        """Computes the outputs, one operation at a time. `watch` sees each with its operands and results."""
+        values = dict(zip(self.inputs, inputs))
+        for operation in self.needed_for(self.outputs, empty_too=True):
+            operands = [values.get(value, value.constant) for value in operation.inputs]
+            results = operation.primitive.bind(*operands, **operation.settings)
+            results = results if operation.primitive.multiple_results else [results]
+            values.update(zip(operation.outputs, results))
+            watch(operation, operands, results)
+        return [values.get(value, value.constant) for value in self.outputs]
 
 
 def trace(function: Callable[..., Any], *args: Tree) -> tuple[Graph, Tree]:

@@ -139,7 +139,11 @@ def minimize(
     params, earlier, seed = _starting_point(params, optimizer, epochs, seed)
     placement = Placement.choose(devices, params, data if is_at_hand(data) else None)
     feed = open_feed(data, AnyBatch(), placement, epochs, seed)
-    parts, shapes, batch = partition(params, frozen), signature(params), signature(feed.example).abstract()
+    parts, shapes, batch = (
+        partition(signature(params), frozen),
+        signature(params),
+        signature(feed.example).abstract(),
+    )
     figures = inspect_objective(objective, parts, params, batch)
     # Nothing is known of an objective's rows, so its batches stay whole.
     plan = (given_plan() or Plan(tuned=True, packed=True))._replace(cores=0)
@@ -194,7 +198,7 @@ def train_step(
         params: Tree, opt_state: Tree, batch: Any = None, key: Any = None
     ) -> tuple[Tree, Tree, jax.Array]:
         params = _as_parameters(params)
-        parts = partition(params, frozen)
+        parts = partition(signature(params), frozen)
         if parts.statistics and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
             inspect_objective(lambda params, *_: objective(params, batch, key), parts, params, None)
         descend = Descend(Gradient(objective, parts), optimizer, parts)

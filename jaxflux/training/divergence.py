@@ -67,18 +67,16 @@ def _locate(job: Job, steps_before: int, state: TrainState, batches: Batches, nu
 
 
 def _first_fault(graph: Graph, inputs: list[Any]) -> tuple[Operation, str] | None:
-    """Runs one operation after another, up to the first that makes a NaN, or else an infinity, of its own."""
-    values, overflow = dict(zip(graph.inputs, inputs)), None
-    holds = lambda test, arrays: any(
-        jnp.issubdtype(jnp.result_type(a), jnp.inexact) and test(a).any() for a in arrays
-    )
-    for operation in graph.needed_for(graph.outputs):
-        operands = [values.get(value, value.constant) for value in operation.inputs]
-        results = operation.primitive.bind(*operands, **operation.settings)
-        results = results if operation.primitive.multiple_results else [results]
-        values.update(zip(operation.outputs, results))
-        if holds(jnp.isnan, results) and not holds(jnp.isnan, operands):
-            return operation, "NaN"
-        if overflow is None and holds(jnp.isinf, results) and not holds(jnp.isinf, operands):
-            overflow = operation, "infinity"
-    return overflow
+    """The first operation that makes a NaN of its own, or else an infinity."""
+    first: dict[str, Operation] = {}
+
+    def watch(operation: Operation, operands: list[Any], results: list[Any]) -> None:
+        for value, test in ("NaN", jnp.isnan), ("infinity", jnp.isinf):
+            holds = lambda arrays, test=test: any(
+                jnp.issubdtype(jnp.result_type(a), jnp.inexact) and test(a).any() for a in arrays
+            )
+            if "NaN" not in first and holds(results) and not holds(operands):
+                first.setdefault(value, operation)
+
+    graph.run(inputs, watch)
+    return next(((first[value], value) for value in ("NaN", "infinity") if value in first), None)

@@ -1,14 +1,13 @@
 """A job: what to compute, with its data, put together in the way that its plan says."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Signature, Tree
+from ..arrays import Signature, Tree, to_dtype
 from ..descriptions import cached_for_builtins
 from ..optimisers.base import is_elementwise
 from ..runtime.members import Members
@@ -55,8 +54,8 @@ class Job:
         _log.debug("training on %s with %s", self.placement, self.plan)
         self.members = len(self.seed) if np.ndim(self.seed) else None
         rates = [None] * (self.members or 1) if self.rates is None else self.rates.tolist()
-        rule = functools.cache(lambda rate: rule_of(at_rate(self.optimizer, rate), self.shapes))
-        self.rules: list[Rule] = list(map(rule, rates))
+        rules = {rate: rule_of(at_rate(self.optimizer, rate), self.shapes) for rate in set(rates)}
+        self.rules: list[Rule] = [rules[rate] for rate in rates]
         in_loop = self.validation and self.validation.in_loop
         self.closes_in_loop = self.feed.spans_epochs and (self.validation is None or in_loop is not None)
         self.functions = _functions(
@@ -76,7 +75,8 @@ class Job:
     def start(self, params: Tree) -> tuple[Any, ...]:
         """What `Begin` takes."""
         number = np.int32(0) if self.members is None else np.arange(self.members, dtype=np.int32)
-        return params, np.asarray(self.seed, np.uint32), number, self.rates
+        rates = None if self.rates is None else to_dtype(self.rates, None, False)
+        return params, np.asarray(self.seed, np.uint32), number, rates
 
 
 def layout_for(

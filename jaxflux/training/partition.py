@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..arrays import Tree, is_key
-from ..descriptions import Description, is_builtin
+from ..arrays import Signature, Tree, is_key
+from ..descriptions import Description, cached_for_builtins, is_builtin
 from ..layers import Layer
 from ..optimisers import Optimiser
 from ..trees import STATE, Frozen, in_state
@@ -92,12 +92,16 @@ def as_floats(params: Tree) -> Tree:
     return jax.tree.map(lambda a: a if jnp.issubdtype(a.dtype, jnp.inexact) else convert(a), params)
 
 
-def partition(params: Tree, frozen: Any, model: Layer | None = None) -> Partition:
+def partition(params: Signature, frozen: Any, model: Layer | None = None) -> Partition:
     """`frozen` holds positions, names, slices, or tuples that are paths of those."""
-    entries, structure = jax.tree.flatten_with_path(params)
-    places = jax.tree.unflatten(structure, range(len(entries)))
     choices = [frozen] if isinstance(frozen, int | str | slice) else frozen
-    paths = (choice if isinstance(choice, tuple) else (choice,) for choice in choices)
+    return _partition(params, tuple(one if isinstance(one, tuple) else (one,) for one in choices), model)
+
+
+@cached_for_builtins
+def _partition(params: Signature, paths: tuple[tuple[Any, ...], ...], model: Layer | None) -> Partition:
+    entries, structure = jax.tree.flatten_with_path(params.abstract())
+    places = jax.tree.unflatten(structure, range(len(entries)))
     chosen = [node for path in paths for node in _resolve(places, model, path)]
     fixed = set(jax.tree.leaves(chosen))
     trainable, statistics = [], []

@@ -18,7 +18,7 @@ from ..traces.formulas import combine, formulas, original
 from ..traces.graph import Graph, Value, trace
 from .partition import as_floats, update_of
 
-# The meaning of an array that an update never changes, such as an injected rate. It is never carried over.
+# The meaning of an array that the optimiser is built with, such as an injected rate. It isn't carried over.
 SETTING = 0
 
 # The states of transformations that need more of a loop than gradients and the loss, and what that is.
@@ -62,7 +62,8 @@ def trial_update(optimizer: Any, grads: Tree, opt_state: Tree, params: Tree) -> 
 @cached_for_builtins
 def rule_of(optimizer: Any, shapes: Signature) -> Rule:
     params = trace(as_floats, shapes.abstract())[1]
-    state = trace(optimizer.init, params)[1]
+    start, state = trace(optimizer.init, params)
+    from_params = _reached(start, start.inputs)
     for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) in _UNSUPPORTED):
         if type(node) in _UNSUPPORTED:
             name, need = _UNSUPPORTED[type(node)]
@@ -77,20 +78,20 @@ def rule_of(optimizer: Any, shapes: Signature) -> Rule:
         if signature(new).structure != signature(state).structure:
             break
         if signature(new) == signature(state):
-            return _read(graph, state)
+            return _read(graph, state, {i for i, value in enumerate(start.outputs) if value in from_params})
         state = signature(new).abstract()
     raise TypeError(f"the optimiser's state must keep its form in a compiled loop, but {state} becomes {new}")
 
 
-def _read(graph: Graph, state: Tree) -> Rule:
+def _read(graph: Graph, state: Tree, moments: set[int]) -> Rule:
+    """`moments` has the places of the arrays that are made from the first parameters."""
     paths = [path for path, _ in jax.tree.leaves_with_path(state)]
     count = len(paths)
     old, new, updates = graph.inputs[:count], graph.outputs[:count], graph.outputs[count:]
     # Moments are the arrays that depend on gradients or parameters, if only through each other.
-    moments: set[int] = set()
     while True:
         on_data = _reached(graph, [*graph.inputs[count:], *(old[i] for i in moments)])
-        if moments == (moments := {i for i in range(count) if new[i] in on_data}):
+        if moments == (moments := moments | {i for i in range(count) if new[i] in on_data}):
             break
     names: dict[Value, Any] = dict.fromkeys(old, "counter")
     names |= {
@@ -111,7 +112,9 @@ def _read(graph: Graph, state: Tree) -> Rule:
     meanings = []
     for i in range(count):
         seen[meaning := combine(rule, own_meaning(i))] += 1
-        meanings.append(SETTING if original(new[i]) is old[i] else combine(meaning, seen[meaning]))
+        meanings.append(
+            SETTING if original(new[i]) is old[i] and i not in moments else combine(meaning, seen[meaning])
+        )
     beside_moments = {paths[i][:depth] for i in moments for depth in range(len(paths[i]))}
     is_counter = lambda i: (
         not old[i].shape and jnp.issubdtype(old[i].aval.dtype, jnp.integer) and i not in moments

@@ -60,7 +60,9 @@ class Runner:
         self._programs: dict[Any, Program] = {}
         self._batch = job.validation and job.validation.batch
         self._nan_metrics: set[str] = set()
-        self.at = _Progress(self._call(job.functions.begin, self.placement.put(job.start(params))), 0, 0, 0)
+        # A program takes NumPy's arrays to the default device faster by itself.
+        start = self.placement.put(job.start(params)) if self.placement.ids else job.start(params)
+        self.at = _Progress(self._call(job.functions.begin, start), 0, 0, 0)
         if earlier is not None:
             fresh = self.placement.local(self.at.state)
             val_loss = lambda best: self.placement.fetch(self._scores(self.placement.put(best)))["val_loss"]

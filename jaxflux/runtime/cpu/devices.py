@@ -25,14 +25,15 @@ _lock = threading.Lock()
 _to_default_device = jax.jit(lambda tree: tree)
 
 
+def may_use_cores(home: Placement) -> bool:
+    """Whether a job is free to leave JAX's own devices."""
+    return home.is_one_cpu and jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty
+
+
 def on_cores(home: Placement, cores: int) -> Placement | None:
-    """So many cores in place of `home`; None where the job is tied to JAX's own devices."""
-    if not (
-        cores and home.is_one_cpu and jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty
-    ):
-        return None
+    """So many cores in place of `home`, if they can be had."""
     with _lock:
-        return Cores("cpu", tuple(range(cores)), home) if _devices(cores) else None
+        return Cores("cpu", tuple(range(cores)), home) if cores and _devices(cores) else None
 
 
 @functools.cache
