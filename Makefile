@@ -2,13 +2,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-lowest lint bench
 
 demo: $(VENV)/.plain
 	$(VENV)/bin/python -m experiments
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -n auto --dist worksteal $(ARGS)
+
+# A quick selection, with each dependency at the lower bound that setup.cfg gives it.
+QUICK = tests/data tests/plot tests/saving tests/optimisers tests/test_docs.py tests/test_images.py
+test-lowest: $(VENV)/.lowest
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal -m "not slow" $(QUICK)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -23,6 +28,11 @@ $(VENV)/bin/python:
 
 $(VENV)/.plain: setup.cfg | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.lowest: setup.cfg | $(VENV)/bin/python
+	sed -n 's/^.*[ =]\([a-z0-9_-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg | grep -v '^=' > $(VENV)/lowest.txt
+	$(VENV)/bin/python -m pip install --quiet --constraint $(VENV)/lowest.txt --editable ".[dev]"
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: setup.cfg | $(VENV)/bin/python

@@ -135,8 +135,11 @@ class _Proof:
             self._pairs(one.inputs, other.inputs, twins),
             self._pairs(one.outputs, other.outputs),
         )
-        if len(inputs) < len(one.inputs) or plain_settings(one, _SHAPES) != plain_settings(other, _SHAPES):
+        if plain_settings(one, _SHAPES) != plain_settings(other, _SHAPES):
             return ORDERS
+        if len(inputs) < len(one.inputs):
+            # A constant follows the number of rows, if only to wrap a negative index round.
+            return UNKNOWN
         if len(outputs) < len(one.outputs):
             return COMBINES
         takes_rows, gives_rows = ([pair.axis is not None for pair in pairs] for pairs in (inputs, outputs))

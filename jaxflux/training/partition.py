@@ -109,7 +109,7 @@ def _partition(params: Signature, paths: tuple[tuple[Any, ...], ...], model: Lay
         if place in fixed:
             continue
         is_real = jnp.issubdtype(leaf.dtype, jnp.inexact)
-        if in_state(path) or not (is_real or _may_hold_integers(model, path)):
+        if in_state(path) or (not is_real and _may_hold_integers(model, path)):
             statistics.append(place)
         elif not is_real or leaf.dtype.itemsize < 4:
             raise TypeError(

@@ -75,6 +75,13 @@ def test_a_set_is_prepared_once_and_read_as_arrays(tmp_path, monkeypatch):
         jf.datasets.load("tiny_pictures", "train[:0]", tmp_path)
 
 
+def test_a_set_is_prepared_where_array_record_cant_be_installed(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record", None)
+    images, labels = jf.datasets.load("tiny_pictures", "train[2:]", tmp_path)
+    np.testing.assert_allclose(images, PIXELS[2:8] / 255, atol=1e-7)
+    assert labels.tolist() == [0, 1] * 3 and not list(tmp_path.rglob("*.array_record*"))
+
+
 def test_a_set_without_a_target_is_a_dict(tmp_path):
     data = jf.datasets.load("tiny_unsupervised", "test", tmp_path)
     assert data["title"].tolist() == ["nº 8", "nº 9"]

@@ -189,3 +189,30 @@ def test_a_logit_form_can_stand_in_for_its_plain_form(plain, logit):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("loss", "p", "y", "value", "slope"),
+    [
+        (jf.poisson_loss, [0, 1], [0, 2], 0.5, [0.5, -0.5]),
+        (jf.logitcrossentropy, [0, -np.inf, 0], [1, 0, 0], np.log(2), [-0.5, 0, 0.5]),
+        (
+            jf.logitbinarycrossentropy,
+            [np.inf, -np.inf, 0, -40],
+            [1, 0, 1, 0],
+            np.log(2) / 4,
+            [0, 0, -1 / 8, 0],
+        ),
+        (functools.partial(jf.crossentropy, eps=0), [0, 1], [0, 1], 0, [0, -1]),
+        (jf.ctc_loss, [[0, -np.inf, 0]], [0], np.log(2), [[-0.5, 0, 0.5]]),
+    ],
+)
+def test_value_and_slope_are_finite_wherever_their_limit_is(loss, p, y, value, slope):
+    jax.tree.map(close, jax.value_and_grad(loss)(np.float32(p), np.array(y)), (value, np.array(slope)))
+
+
+@pytest.mark.parametrize("y", [[[0], [1]], [0, 1, 1, 0]])
+def test_binary_targets_are_smoothed_only_when_named_as_such(y):
+    with pytest.raises(ValueError, match="axis=None"):
+        jf.label_smoothing(y, 0.2)
+    close(jf.label_smoothing(y, 0.2, axis=None).ravel()[:2], [0.1, 0.9])

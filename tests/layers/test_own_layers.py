@@ -1,0 +1,169 @@
+"""A layer of one's own, or a subclass of ours, is as good as ours."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from drawn_jobs import Wrapper
+from layer_examples import EXAMPLES
+from training_kit import LINE, X, Y, assert_close, assert_identical
+
+import jaxflux as jf
+
+every_layer = pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
+PADDED = jf.Padded(X[:12].reshape(3, 4, 3), np.array([4, 1, 2]))
+
+
+def subclass_of(layer, **members):
+    args, kwargs = layer.arguments()
+    return type("Mine", (type(layer),), members)(*args, **kwargs)
+
+
+@every_layer
+def test_a_subclass_is_called_and_inherits_no_shortcut_if_it_changes_anything(example):
+    base, params = example.layer, example.layer.init(0, example.x)
+    x = jax.tree.map(lambda a: a if base.traits.keeps_integers else (9 * abs(a)).astype("uint8"), example.x)
+    same = subclass_of(base)
+    assert same.traits == base.traits
+    assert_close(same(params, x), base(params, x))
+
+    def forward(self, params, x):
+        return jax.tree.map(lambda y: y + 1, super(type(self), self).forward(params, x))
+
+    changed = subclass_of(base, forward=forward, __module__="jaxflux.layers.dense")
+    assert not changed.traits.stepwise and changed.split_activation() == (changed, None)
+    assert_close(jf.Chain(changed)((params,), x), jax.tree.map(lambda y: y + 1, base(params, x)))
+
+
+def test_a_call_that_would_be_ignored_is_refused():
+    with pytest.raises(TypeError, match="name it forward"):
+        subclass_of(LINE, __call__=lambda self, params, x: x)
+
+
+class Residual(jf.Layer):
+    inner: jf.Layer
+
+    def setup(self, key, x):
+        return self.inner.init(key, x)
+
+    def forward(self, params, x):
+        return x + self.inner(params, x)
+
+
+class Meant(Residual):
+    def forward(self, params, x):
+        return x + self.inner.apply(params, x, training=False)[0]
+
+
+@pytest.mark.parametrize(
+    "inner", [jf.BatchNorm(3), jf.Dropout(0.5), jf.Chain(jf.Dense(3, 3), Wrapper(jf.Dropout(0.5)))]
+)
+def test_an_inner_layer_is_never_silently_in_inference_mode(inner):
+    def first_loss(block, **options):
+        model = jf.Chain(block, LINE)
+        run = jf.train(model, model.init(0), jf.mse, (X, Y), jf.Descent(), **options)
+        return run.history["loss"][0], jf.mse(model(model.init(0), X), Y)
+
+    with pytest.raises(TypeError, match="acts differently in training"):
+        first_loss(Residual(inner))
+    assert_close(*first_loss(Residual(inner), frozen=[0]))
+    assert_close(*first_loss(Meant(inner)))
+    assert_close(
+        *first_loss(Residual(jf.Chain(jf.GRUCell(3, 3), lambda y: y[0], jf.Dropout(0.5, active=False))))
+    )
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Wrapper,
+        lambda layer: Wrapper(Wrapper(layer)),
+        lambda layer: jf.Maxout(layer),
+        lambda layer: jf.WeightNorm(layer, "input_weight"),
+    ],
+)
+def test_lengths_pass_through_any_wrapper(wrap):
+    model = jf.Chain(wrap(jf.LSTM(3, 2)), functools.partial(jf.leakyrelu, negative_slope=0.5), jf.last_step)
+    params = model.init(0)
+    alone = [model(params, x[None, :length])[0] for x, length in zip(*PADDED)]
+    assert_close(model(params, PADDED), np.stack(alone))
+
+
+def test_an_activation_that_mixes_steps_doesnt_count_the_padding():
+    model = jf.Dense(3, 2, lambda y: y * y)
+    assert_close(model(model.init(0), PADDED)[1, :1], model(model.init(0), PADDED.x[1, :1]))
+    with pytest.raises(jf.SizeError, match="mixes time steps"):
+        jf.Dense(3, 2, functools.partial(jf.softmax, axis=1))(model.init(0), PADDED)
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda a: jf.Dense(4, 8, a), (8, 4)),
+        (lambda a: jf.Conv((2, 2), 1, 8, a), (8, 3, 3, 1)),
+        (lambda a: jf.BatchNorm(8, a), (8, 8)),
+    ],
+)
+def test_an_activation_sees_the_channels_last(build, shape):
+    slopes = np.linspace(0, 1, 8, dtype="f").reshape((1,) * (len(shape) - 1) + (8,))
+    x, layer = (
+        np.random.default_rng(0).normal(size=shape),
+        build(functools.partial(jf.leakyrelu, negative_slope=slopes)),
+    )
+    before = build(jf.identity)(layer.init(0), x)
+    assert_close(layer(layer.init(0), x), np.where(before > 0, before, slopes * before))
+
+
+@every_layer
+def test_parameters_that_contradict_a_layer_are_blamed(example):
+    model, params = jf.Chain(inner=example.layer), example.layer.init(0, example.x)
+    wrong = jax.tree.map(lambda a: jnp.concatenate([a, a], -1), params) or {"spare": jnp.ones(1)}
+    with pytest.raises(jf.SizeError, match=r"model\['inner'\].* got parameters that don't fit it"):
+        model({"inner": wrong}, example.x)
+
+
+def test_a_weight_in_pytorchs_layout_and_a_users_layers_parameters_are_blamed():
+    class Offset(jf.Layer):
+        def setup(self, key, x):
+            return {"offset": jnp.zeros((1, 3))}
+
+        def forward(self, params, x):
+            return x + params["offset"]
+
+    for layer, params in (
+        (LINE, jax.tree.map(jnp.transpose, LINE.init(0))),
+        (Offset(), {"offset": jnp.ones((1, 1))}),
+    ):
+        with pytest.raises(jf.SizeError, match="got parameters that don't fit it"):
+            layer(params, X)
+
+
+def test_arrays_among_the_arguments_are_saved_and_compared(tmp_path):
+    class Shift(jf.Layer):
+        mean: object
+
+        def forward(self, params, x):
+            return x - self.mean
+
+    jf.save(tmp_path / "own", Shift(np.arange(3.0)), {})
+    jf.load(tmp_path / "own", Shift(jnp.arange(3.0)))
+    with pytest.raises(ValueError, match="doesn't fit the model"):
+        jf.load(tmp_path / "own", Shift(np.zeros(3)))
+    model = jf.Parallel(
+        tuple, LINE, functools.partial(jf.leakyrelu, negative_slope=np.float32([[0, 0.5, 1]]))
+    )
+    jf.save(tmp_path / "ours", model, params := model.init(0))
+    loaded, loaded_params = jf.load(tmp_path / "ours")
+    assert_identical(
+        loaded(loaded_params, X), (LINE(params[0], X), np.where(X > 0, X, X * np.float32([0, 0.5, 1])))
+    )
+
+
+def test_small_weights_and_windows_in_the_padding():
+    small = jf.WeightNorm(jf.Dense(3, 1, init=lambda key, shape: jnp.full(shape, 1e-6)))
+    assert small(small.init(0), np.ones(3)).item() == pytest.approx(3e-6, rel=1e-5, abs=0)
+    for pool in jf.MaxPool((2,), pad=(2, 0)), jf.MaxPool((2,), pad=(0, 2)):
+        with pytest.raises(jf.SizeError, match="wholly in the padding"):
+            pool({}, np.ones((1, 4, 1)))

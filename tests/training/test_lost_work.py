@@ -1,0 +1,97 @@
+"""Finished work is never lost."""
+
+import dataclasses
+import os
+
+import pytest
+from training_kit import LINE, X, Y, assert_identical, assert_same_run
+
+import jaxflux as jf
+
+
+def fit(start=None, **options):
+    return jf.train(LINE, start or LINE.init(0), jf.mse, (X, Y), jf.Descent(), **options)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    return tmp_path
+
+
+def test_a_checkpoint_is_overwritten_only_by_its_own_continuation(home):
+    early, other = fit(epochs=2), fit(LINE.init(1), epochs=20)
+    saved = fit(early, epochs=7, checkpoint="~/run")
+    for start in None, early, other:
+        with pytest.raises(FileExistsError):
+            fit(start, checkpoint="~/run")
+    assert_same_run(jf.load(home / "run")[1], saved)
+    fit(fit(saved), checkpoint="~/run")
+    assert jf.load("~/run")[1].epoch == 11
+
+
+def test_paths_mean_one_file_everywhere(home):
+    fit(epochs=3, checkpoint="run", callbacks=lambda run: os.chdir(home))
+    assert jf.load(home / "elsewhere" / "run")[1].epoch == 3
+    jf.export.to_c(LINE, LINE.init(0), X, "~/net.c")
+    assert {path.name for path in home.iterdir()} == {"elsewhere", "net.c", "net.h"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stubborn(Exception):
+    """Takes no attributes."""
+
+
+@pytest.mark.parametrize("error", [RuntimeError(), SystemExit(), Stubborn()])
+def test_a_callbacks_exception_carries_the_run_and_saves_it(error, tmp_path):
+    def fail(run):
+        if run.epoch == 3:
+            raise error
+
+    with pytest.raises(BaseException):  # noqa: B017
+        fit(epochs=9, callbacks=fail, checkpoint=tmp_path / "run")
+    assert_same_run(error.run, fit(epochs=3))
+    assert_same_run(jf.load(tmp_path / "run")[1], error.run)
+
+
+def test_a_checkpoint_that_cant_be_written_leaves_the_run_in_hand(tmp_path):
+    def block(run):
+        if run.epoch == 3:
+            (tmp_path / "run").unlink()
+            (tmp_path / "run").mkdir()
+
+    with pytest.raises(OSError) as caught:
+        fit(epochs=9, callbacks=block, checkpoint=tmp_path / "run")
+    assert_same_run(caught.value.run, fit(epochs=9))
+
+
+def test_an_ensemble_survives_a_metric_that_fails():
+    calls = []
+
+    def metric(prediction, y):
+        calls.append(float(prediction.sum()))
+        return 1 / (5 - len(calls))
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        jf.train_many(
+            LINE, jf.mse, (X, Y), jf.Descent(), seeds=2, epochs=9, validation=(X, Y), metrics=[metric]
+        )
+    assert [(run.epoch, run.step) for run in caught.value.run] == [(2, 3)] * 2
+
+
+def test_a_damaged_byte_is_refused_or_changes_nothing(tmp_path):
+    jf.save(path := tmp_path / "run", LINE, run := fit(epochs=3))
+    whole, refused = path.read_bytes(), 0
+    for place in range(0, len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            model, loaded = jf.load(path)
+        except ValueError:
+            refused += 1
+        else:
+            assert model == LINE
+            assert_identical(loaded, run)
+    assert refused > len(whole) / 4

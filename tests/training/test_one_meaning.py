@@ -1,0 +1,92 @@
+"""Every entry point, under every plan, against a reference in plain JAX, on jobs drawn from a seed.
+
+`JAXFLUX_DRAWS=300` draws more of them.
+"""
+
+import contextlib
+import os
+
+import jax
+import numpy as np
+import pytest
+from drawn_jobs import draw
+from training_kit import assert_close
+
+import jaxflux as jf
+from jaxflux.runtime.plan import Plan, planned
+
+DRAWS = int(os.environ.get("JAXFLUX_DRAWS", 18))
+PLANS = {
+    "plain": jf.plain,
+    "chosen": contextlib.nullcontext,
+    "sliced": lambda: planned(Plan(gradient_rows=3, inference_rows=4, members_in_turn=True)),
+    "everything": lambda: planned(Plan(tuned=True, packed=True, cores=3, gradient_rows=2, inference_rows=3)),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:microbatch= is not used")
+
+
+@pytest.fixture
+def job(seed):
+    job = draw(seed)
+    # The reference is written with NumPy's broadcasting.
+    with jax.enable_x64(job.dtype == np.float64), jax.numpy_rank_promotion("allow"):
+        yield job
+
+
+def check(job, actual, expected):
+    assert_close(actual, expected, 1e-9 if job.dtype == np.float64 else 2e-4)
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_train_predict_and_evaluate(job, seed):
+    start, x = job.init(seed), job.whole[0]
+    params, history = job.train(start, 2, seed)
+    unweighted = job._replace(options={})
+    for name, plan in PLANS.items():
+        print("the plan:", name)
+        with plan():
+            arguments = job.loss, job.batches, job.optimizer
+            options = {"validation": job.whole, **job.options}
+            first = jf.train(job.model, start, *arguments, seed=seed, **options)
+            run = jf.train(job.model, first, *arguments, **options)
+            check(job, (run.params, run.history), (params, history))
+            assert run.history["loss"].dtype == job.dtype
+            check(job, jf.predict(job.model, run, x), job.outputs(params, x)[0])
+            figure = jf.evaluate(job.model, run, jf.DataLoader(job.whole, 7), {"loss": job.loss})["loss"]
+            check(job, figure, unweighted.judge(params, job.whole)[0])
+
+
+@pytest.mark.parametrize("seed", range(1000, 1000 + DRAWS // 3))
+def test_train_many(job, seed):
+    expected = [job.train(job.init(member), 2, member) for member in (3, 4)]
+    options = {"epochs": 2, "validation": job.whole, **job.options}
+    options |= {"compute_dtype": job.dtype} if job.dtype == np.float64 else {}
+    for name, plan in PLANS.items():
+        print("the plan:", name)
+        with plan():
+            runs = jf.train_many(job.model, job.loss, job.batches, job.optimizer, seeds=[3, 4], **options)
+        check(job, [(run.params, run.history) for run in runs], expected)
+
+
+@pytest.mark.parametrize("seed", range(2000, 2000 + DRAWS // 3))
+def test_minimize(job, seed):
+    frozen = job.options.get("frozen", [])
+    job = job._replace(options={"frozen": frozen})
+
+    def objective(params, batch, key):
+        (x, y), (output, new) = batch[:2], job.model.apply(params, batch[0], training=True, key=key)
+        weights = batch[2] if len(batch) > 2 else None
+        if output.ndim > 2:
+            weights = x.mask if weights is None else x.mask * weights[:, None]
+        if weights is None:
+            return jf.Step(job.loss(output, y), new)
+        return jf.Step(job.loss(output, y, weights=weights), new, weight=weights.sum())
+
+    params, history = job.train(job.init(seed), 2, seed)
+    for name, plan in PLANS.items():
+        print("the plan:", name)
+        with plan():
+            options = {"epochs": 2, "seed": seed, "frozen": frozen}
+            run = jf.minimize(objective, job.init(seed), job.optimizer, job.batches, **options)
+        check(job, (run.params, run.history["loss"]), (params, history["loss"]))
