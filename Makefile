@@ -31,7 +31,7 @@ $(VENV)/.plain: setup.cfg | $(VENV)/bin/python
 	touch $@
 
 $(VENV)/.lowest: setup.cfg | $(VENV)/bin/python
-	sed -n 's/^.*[ =]\([a-z0-9_-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg | grep -v '^=' > $(VENV)/lowest.txt
+	sed -n 's/^.*[ =]\([a-z][a-z0-9_-]*\)>=\([0-9.]*\)$$/\1==\2/p' setup.cfg > $(VENV)/lowest.txt
 	$(VENV)/bin/python -m pip install --quiet --constraint $(VENV)/lowest.txt --editable ".[dev]"
 	touch $@
 

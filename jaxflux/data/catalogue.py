@@ -62,7 +62,12 @@ def _load(name: str, split: str, data_dir: PathLike | None) -> Any:
     info = builder.info
     if not info.splits[split].num_examples:
         raise ValueError(f"the split {split!r} of {name!r} has no rows")
-    if info.file_format in tfds.core.FileFormat.with_random_access():
+    if info.file_format == tfds.core.FileFormat.PARQUET:
+        # The reader of this format would give whole files for a part of a split.
+        parts = tfds.core.ReadInstruction.from_spec("+".join(info.splits) if split == "all" else split)
+        sources = [(builder.as_data_source(part.splitname), part) for part in parts.to_absolute(info.splits)]
+        examples = [source[i] for source, part in sources for i in range(len(source))[part.from_ : part.to]]
+    elif info.file_format in tfds.core.FileFormat.with_random_access():
         examples = builder.as_data_source(split)
     else:
         examples = tfds.as_numpy(builder.as_dataset(split))
