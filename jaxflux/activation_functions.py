@@ -94,7 +94,8 @@ def logcosh(x: ArrayLike) -> jax.Array:
     >>> print(f"{jf.logcosh(1000.0):.2f}")
     999.31
     """
-    return jnp.logaddexp(x, jnp.negative(x)) - math.log(2)
+    x = jnp.asarray(x, jnp.result_type(x, 0.0))
+    return jnp.logaddexp(x, -x) - math.log(2)
 
 
 def rrelu(x: ArrayLike, lo: float = 1 / 8, hi: float = 1 / 3, *, key: Any = None) -> jax.Array:

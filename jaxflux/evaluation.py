@@ -48,12 +48,18 @@ def evaluate(model: Any, params: Tree, data: Any, metrics: Any) -> dict[str, Any
     losses = [traits_of(function, arguments) for function in functions.values()]
     for loss in losses:
         reader.check_squashing(x, loss)
-    reading = reading_of(reader.output(x).ending, next((t for t in losses if t.takes == LOGIT), LossTraits()))
+    # A loss on logits says what they are. Any other may be in the list only as one more figure.
+    telling = next((loss for loss in losses if loss.takes == LOGIT or loss.axis != -1), LossTraits())
+    reading = reading_of(reader.output(x).ending, telling)
     named = {name: Metric(function, reading) for name, function in functions.items()}
     figures = measure_set(named, predicted_parts(reader, params, batches, "the data"))
-    return {
-        name: float(value) if np.ndim(value) == 0 else np.asarray(value) for name, value in figures.items()
-    }
+    return {name: _plain(value) for name, value in figures.items()}
+
+
+def _plain(figure: Any) -> Any:
+    if isinstance(figure, str | dict):
+        return figure
+    return float(figure) if np.ndim(figure) == 0 else np.asarray(figure)
 
 
 def checked_batches(reader: Pairs, batches: Iterable[Any], name: str) -> Iterator[tuple[Any, ...]]:
@@ -129,7 +135,8 @@ class _Tally:
         return self
 
     def _record(self, shown: tuple[Any, ...]) -> None:
-        weight = float(np.mean(np.asarray(shown[2]), dtype=float)) if len(shown) > 2 else 1.0
+        is_weighted = len(shown) > 2 and (self._is_mean or self._metric.divides_by_weights)
+        weight = float(np.mean(np.asarray(shown[2]), dtype=float)) if is_weighted else 1.0
         self._values.append((np.asarray(self._metric.measure(*shown)), signature(shown), weight))
 
     def total(self) -> Any:

@@ -9,7 +9,16 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
-from .arrays import Tree, check_integers_fit, check_precision, is_float, snapshot, unmasked, wide_dtype
+from .arrays import (
+    Tree,
+    check_integers_fit,
+    check_precision,
+    is_float,
+    snapshot,
+    to_dtype,
+    unmasked,
+    wide_dtype,
+)
 
 __all__ = ["bf16", "cpu", "destructure", "f16", "f32", "f64", "gpu", "tpu", "trainable"]
 
@@ -88,7 +97,8 @@ def _move(tree: Tree, platform: str) -> Tree:
             return leaf
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
             check_integers_fit(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
-        return jax.device_put(snapshot(unmasked(leaf)), device)
+        leaf = to_dtype(unmasked(leaf), None, True) if is_float(leaf) else unmasked(leaf)
+        return jax.device_put(snapshot(leaf), device)
 
     return jax.tree.map(move, tree)
 
@@ -133,13 +143,24 @@ def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     return jax.tree.map_with_path(convert, tree)
 
 
+def _narrowed(tree: Tree, dtype: DTypeLike) -> Tree:
+    """`cast`, which refuses a value that would become infinite."""
+    with np.errstate(over="ignore"):
+        new = cast(tree, dtype)
+    for before, after in zip(jax.tree.leaves(tree), jax.tree.leaves(new)):
+        is_known = _is_numeric(before) and not isinstance(after, jax.core.Tracer)
+        if is_known and is_float(before) and after.dtype != before.dtype and np.isinf(after).any():
+            to_dtype(np.asarray(before), after.dtype, False)
+    return new
+
+
 def f32(tree: Tree) -> Tree:
     """`tree` with its floating-point arrays in float32; integers stay as they are.
 
     >>> jf.f32(np.ones(2)).dtype
     dtype('float32')
     """
-    return cast(tree, jnp.float32)
+    return _narrowed(tree, jnp.float32)
 
 
 def f64(tree: Tree) -> Tree:
@@ -160,7 +181,7 @@ def f16(tree: Tree) -> Tree:
     >>> jf.f16(np.ones(2)).dtype
     dtype('float16')
     """
-    return cast(tree, jnp.float16)
+    return _narrowed(tree, jnp.float16)
 
 
 def bf16(tree: Tree) -> Tree:
@@ -169,4 +190,4 @@ def bf16(tree: Tree) -> Tree:
     >>> jf.bf16(np.ones(2)).dtype
     dtype(bfloat16)
     """
-    return cast(tree, jnp.bfloat16)
+    return _narrowed(tree, jnp.bfloat16)

@@ -78,6 +78,14 @@ def test_every_layer_exports_with_a_symbolic_batch(example):
     assert_close(jax.export.export(function)(shapes).call(example.x), function(example.x))
 
 
+def test_gradients_for_each_sample():
+    model, x = jf.Dense(3, 2), X[:20].reshape(5, 4, 3)
+    each = lambda f: jax.jit(jax.vmap(jax.grad(lambda p, x: (f(p, x[None]) ** 2).sum()), (None, 0)))(
+        model.init(0), x
+    )
+    assert_close(each(model), each(lambda p, x: x @ p["weight"] + p["bias"][None, None]))
+
+
 def test_a_plain_program_holds_only_jaxs_own_operations():
     model, x = jf.Chain(jf.Conv((3, 3), 1, 4), jf.MaxPool((2, 2)), jf.flatten), np.ones((32, 8, 8, 1), "f")
     lowered = lambda: jax.jit(jax.grad(lambda p: model(p, x).sum())).lower(model.init(0)).as_text()

@@ -1,5 +1,7 @@
 """No value is silently narrowed, wrapped round or uncovered."""
 
+import ctypes
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +85,38 @@ def test_gradients_of_16_bit_weights_add_up_many_rows(name, short):
     expected = jax.grad(total)(jf.f32(params), x)
     for found, wanted in zip(*map(jax.tree.leaves, (jax.grad(total)(params, many), expected))):
         np.testing.assert_allclose(np.float32(found) / 2048, wanted, atol=0.03 * np.abs(wanted).max() + 1e-4)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda gate: jf.SkipConnection(gate, jf.multiply),
+        lambda gate: jf.SkipConnection(gate, lambda a, b: a + b),
+        lambda gate: jf.Chain(gate, lambda y: jnp.broadcast_to(y, (1, 32, 32, 2))),
+    ],
+)
+def test_16_bit_gradients_add_up_through_a_broadcast(spread):
+    model, x = spread(jf.Chain(jf.GlobalMeanPool(), jf.Dense(2, 2, jf.sigmoid))), np.ones((1, 32, 32, 2))
+    slope = jax.grad(lambda params: jnp.sum(model(params, x), dtype="float32"))
+    assert_close(jf.f32(slope(jf.bf16(model.init(0)))), slope(model.init(0)), 0.02)
+
+
+def test_whole_numbers_dont_wrap_round_in_a_connection_and_casts_dont_overflow():
+    for connection, x, expected in (jf.multiply, [100_000], 1e10), (jf.add, [True], 2):
+        model = jf.Parallel(connection, jf.identity, jf.identity)
+        assert model(model.init(0), x).item() == expected
+    assert_close(jf.logcosh(np.uint8(3)), np.log(np.cosh(3)))
+    for convert, value in (jf.f16, jnp.array([1e5])), (jf.f32, np.array([1e40])), (jf.cpu, np.array([1e40])):
+        with pytest.raises(ValueError, match="too large"):
+            convert(value)
+
+
+def test_exported_c_keeps_a_large_integer(tmp_path):
+    path = jf.export.to_c(lambda t: t % 86400, {}, np.array([[1]]), tmp_path / "net.c")
+    ctypes.CDLL(jf.export.compile_c(path)).net(
+        (ctypes.c_float * 1)(1_700_000_000), y := (ctypes.c_float * 1)()
+    )
+    assert y[0] == 80_000
 
 
 def test_float16_means_and_scores_whose_answer_fits():

@@ -20,10 +20,11 @@ from ..descriptions import parameters_of
 from ..layers import Layer
 from ..layers.calling import compute_dtype
 from ..layers.facts import Output, output_of
-from ..layers.padded import Padded, aligned, cleared, find_padded
+from ..layers.padded import Padded, aligned, all_padded, cleared
 from ..losses.matching import check_squashing
 from ..losses.traits import CLASSES, SEQUENCES, VALUES, LossTraits, declared, traits_of
 from .checks import check_finite, check_labels, check_weights
+from .masks import output_masks
 
 # So many rows show what a model gives, where its trace doesn't.
 _SAMPLE_ROWS = 16
@@ -108,18 +109,22 @@ class Pairs:
         return traits.function is None or traits.labels is SEQUENCES
 
     def _real_steps(self, x: Any, y: Any, mask: Any, rows: int | None) -> np.ndarray | None:
-        """The mask of `Padded` sequences where each step has a target."""
-        if mask is None and (padded := find_padded(x)) is not None:
-            output, steps = self.output(x, rows), padded.x.shape[1:2]
-            # A function of the user's may have dropped the lengths, and still give an output for each step.
-            shape = getattr(output.shapes, "shape", ())
-            if output.is_padded or (len(shape) > 2 and shape[1:2] == steps):
-                if declared(self.loss).labels is SEQUENCES:
-                    raise ValueError(
-                        "ctc_loss would count the padding as frames: train with jf.minimize, "
-                        "and pass it lengths=x.lengths in the objective"
-                    )
-                mask = padded.mask if getattr(y, "shape", ())[1:2] == steps else None
+        """The mask of the output's steps, where each has a target. `mask` is that of `Padded` targets."""
+        if mask is None and all_padded(x):
+            masks = output_masks(self.model, self.params, x, self.output(x, rows))
+            if masks and declared(self.loss).labels is SEQUENCES:
+                raise ValueError(
+                    "ctc_loss would count the padding as frames: train with jf.minimize, "
+                    "and pass it lengths=x.lengths in the objective"
+                )
+            masks = [one for one in masks if any(a.shape[:2] == one.shape for a in jax.tree.leaves(y))]
+            if not all(np.array_equal(one, masks[0]) for one in masks):
+                raise ValueError(
+                    "the model's outputs have different lengths, and no one mask keeps all their padding "
+                    "out of "
+                    "the loss: give the targets as jf.Padded, or train with jf.minimize"
+                )
+            mask = masks[0] if masks else None
         if mask is not None and callable(self.loss) and "weights" not in parameters_of(self.loss):
             raise TypeError(
                 "the loss would count the padding of the Padded sequences. Give it a parameter `weights`, "

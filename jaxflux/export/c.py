@@ -49,7 +49,7 @@ _HELPERS = {
     "min": ("{T}", "ab", "{T} least = a < b ? a : b; return a != a ? a : least"),
     "sign": ("{T}", "a", "return a > 0 ? 1 : a < 0 ? -1 : a"),
     "sigmoid": ("{T}", "a", "return a < 0 ? exp{f}(a) / (1 + exp{f}(a)) : 1 / (1 + exp{f}(-a))"),
-    "to_int": ("int", "a", "return a > -1e9{f} ? (a < 1e9{f} ? (int)a : 1000000000) : -1000000000"),
+    "to_int": ("int", "a", "return a > -0x1p31{f} ? (a < 0x1p31{f} ? (int)a : 2147483647) : -2147483647 - 1"),
     "max_int": ("int", "ab", "return a > b ? a : b"),
     "min_int": ("int", "ab", "return a < b ? a : b"),
     "abs_int": ("int", "a", "return a < 0 ? -a : a"),

@@ -40,7 +40,7 @@ _HELPERS = {
     **{f: f"(a) = {{T}}(ccall((:{f}, Base.Math.libm), Float64, (Float64,), a))" for f in ("erf", "erfc")},
     "pow": "(a, b) = a < 0 && !isinteger(b) ? {T}(NaN) : a^b",
     "sigmoid": "(a) = a < 0 ? exp(a) / (1 + exp(a)) : 1 / (1 + exp(-a))",
-    "to_int": "(a) = a > -1e9 ? trunc(Int, min(a, 1e9)) : -1000000000",
+    "to_int": "(a) = a > -2^31 ? trunc(Int, min(Float64(a), 2^31 - 1)) : -2^31",
 }
 _RENAMED = {"rint": "round", "fmod": "rem", "atan2": "atan", "quotient": "div"}
 # Longer arrays are parsed from text, since Julia would compile a literal element by element.

@@ -86,7 +86,10 @@ class from_flax(Layer):
             mutable=list(params.get(STATE, ())) if training else [],
             **mode,
         )
-        return y, ({**params, STATE: dict(changed)} if changed else params)
+        # A collection that the module sows into grows at each call, and is no state to keep.
+        alike = lambda name: len(jax.tree.leaves(changed[name])) == len(jax.tree.leaves(params[STATE][name]))
+        changed = {name: changed[name] for name in changed if alike(name)}
+        return y, ({**params, STATE: {**params[STATE], **changed}} if changed else params)
 
     def from_variables(self, variables: Tree) -> Tree:
         """This layer's parameters from the module's variables, such as those of a trained model."""

@@ -7,7 +7,7 @@ and reverse mode; `custom_vjp` would rule out `jvp` and `hessian`.
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ class Bilinear:
     x_shape: Shape
     w_shape: Shape
     y_shape: Shape
+    # `weight_gradient`, for `einsum`.
+    weight_formula: ClassVar[str]
 
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -42,8 +44,11 @@ class Bilinear:
         return _product.bind(jnp.asarray(w), jnp.asarray(y), maps=self, result=X)
 
 
-def _compute(a: jax.Array, b: jax.Array, *, maps: Bilinear, result: int) -> jax.Array:
-    function = (maps.input_gradient, maps.weight_gradient, maps.output)[result]
+def _compute(a: jax.Array, b: jax.Array, *, maps: Bilinear, result: int, batched: bool = False) -> jax.Array:
+    function: Any = (maps.input_gradient, maps.weight_gradient, maps.output)[result]
+    if batched and result == W:
+        # JAX 0.10 aborts on a small batched product whose result is stored and then transposed.
+        function = functools.partial(jnp.einsum, maps.weight_formula)
     wide = jnp.promote_types(a.dtype, jnp.float32)
     with jax.default_matmul_precision("highest"):
         return function(a.astype(wide), b.astype(wide)).astype(a.dtype)
@@ -64,7 +69,7 @@ def _transpose(cotangent: Any, a: Any, b: Any, *, maps: Bilinear, result: int) -
 
 
 def _batch(arrays: Any, axes: Any, **settings: Any) -> tuple[jax.Array, int]:
-    return jax.vmap(functools.partial(_compute, **settings), tuple(axes))(*arrays), 0
+    return jax.vmap(functools.partial(_compute, **settings, batched=True), tuple(axes))(*arrays), 0
 
 
 _product = Primitive("jaxflux_product")

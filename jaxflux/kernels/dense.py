@@ -74,6 +74,8 @@ def weigh(w: jax.Array, x: jax.Array) -> jax.Array:
 class RowsFirst(Bilinear):
     """`x` is `(rows, in)`: for weights larger than the activations, which then stay untransposed."""
 
+    weight_formula = "...ri,...ro->...io"
+
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
         return rows_times(stored(x), w)
 
@@ -90,6 +92,8 @@ class RowsFirst(Bilinear):
 
 class FeaturesFirst(Bilinear):
     """`x` is `(in, rows)`: for activations larger than the weights. Loops then run along the rows."""
+
+    weight_formula = "ir,or->io"
 
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
         if w.size <= _FEW_WEIGHTS:
@@ -109,6 +113,8 @@ class FeaturesFirst(Bilinear):
 
 class WeightFirst(Bilinear):
     """`x` is `(in, columns)`, and `w` is `(out, in)`."""
+
+    weight_formula = "...ic,...oc->...oi"
 
     def output(self, x: jax.Array, w: jax.Array) -> jax.Array:
         return w @ x

@@ -1,6 +1,7 @@
 """The `Layer` protocol."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,8 +66,7 @@ class Layer(Description):
                 f"{cls.__name__} defines __call__, which training and containers never use: "
                 "name it forward(self, params, x)"
             )
-        elif cls.apply is not Layer.apply and "forward" in vars(writer):
-            # The `apply` that it inherits would never call its `forward`.
+        elif "forward" in vars(writer) and not _calls_forward(cls):
             cls.apply = Layer.apply  # type: ignore[method-assign]
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
@@ -141,6 +141,16 @@ class Layer(Description):
         is_array = isinstance(x, list) or jax.tree_util.all_leaves([x])
         keep = self.traits.keeps_integers or not is_array
         return map_arrays(lambda leaf: to_dtype(as_array(leaf), dtype, keep), x)
+
+
+def _calls_forward(cls: type[Layer]) -> bool:
+    """Whether the `apply` that a class inherits leads to its `forward`."""
+    for base in cls.__mro__:
+        if (apply := vars(base).get("apply")) is not None:
+            names = inspect.unwrap(apply).__code__.co_names
+            if "forward" in names or "super" not in names:
+                return "forward" in names
+    return False
 
 
 class OnFloats(Layer):

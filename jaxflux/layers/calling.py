@@ -5,13 +5,13 @@ import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, as_array, as_key, check_precision, is_float, map_arrays
+from ..arrays import Tree, as_array, as_key, check_precision, is_float, map_arrays, widened
 from ..descriptions import as_code, is_builtin
 from ..results import params_of
 from ..traces.formulas import formula_of
@@ -26,8 +26,17 @@ Apply = Callable[..., tuple[Any, Tree]]
 
 # True while jaxflux itself is tracing, where compiling a layer separately would gain nothing.
 _inlined = contextvars.ContextVar("inlined", default=False)
-# Inside a layer's `apply`: whether that layer is training, and its parameters.
-_caller = contextvars.ContextVar[tuple[bool, Tree] | None]("caller", default=None)
+
+
+class _Caller(NamedTuple):
+    """The layer whose `apply` is running. For a user's, `moved` lists inner layers whose statistics did."""
+
+    training: bool = False
+    params: Tree = None
+    moved: list[Any] | None = None
+
+
+_caller = contextvars.ContextVar[_Caller | None]("caller", default=None)
 
 
 @contextlib.contextmanager
@@ -84,12 +93,17 @@ def guarded(apply: Apply) -> Apply:
         key, caller = None if key is None else as_key(key), _caller.get()
         if caller is None:
             check_precision(params := params_of(params))
-        elif training is None and caller[0]:
-            _check_mode_is_meant(traced, layer, params, x, caller[1])
+        elif training is None and caller.training:
+            _check_mode_is_meant(traced, layer, params, x, caller.params)
         if caller is None and _is_in_taylor_mode(params, x):
             y, params = _written_out(
                 functools.partial(traced, layer, training=bool(training), key=key), params, x
             )
+        elif caller and caller.moved is not None and training:
+            given = params
+            with inlined():
+                y, params = traced(layer, params, x, True, key)
+            caller.moved.extend([layer] * _statistics_differ(given, params))
         elif _inlined.get() or not is_builtin(layer):
             y, params = traced(layer, params, x, bool(training), key)
         else:
@@ -151,10 +165,11 @@ def _traced(apply: Apply, layer: Any, params: Tree, x: Any, training: bool, key:
     if state is not None:
         params = {**params, STATE: jax.lax.stop_gradient(state)}
     training = training and not isinstance(state, Frozen)
+    moved: Any = [] if training and layer._computes and not is_builtin(layer) else None
     with (
         jax.default_matmul_precision("tensorfloat32") if widens else full_precision(),
         contextlib.nullcontext() if layer.traits.mixes_samples else jax.named_scope(ROWS_APART),
-        setting(_caller, (training, given)),
+        setting(_caller, _Caller(training, given, moved)),
     ):
         if isinstance(x, Padded) and layer.traits.stepwise:
             if is_float(x.x) and x.x.ndim == x.lengths.ndim + 1:
@@ -164,8 +179,29 @@ def _traced(apply: Apply, layer: Any, params: Tree, x: Any, training: bool, key:
             y = cleared(Padded(y, x.lengths))
         else:
             y, new = apply(layer, params, x, training=training, key=key)
+    if moved and any(in_state(path) for path, _ in jax.tree.leaves_with_path(params)):  # noqa: SIM102
+        if not _statistics_differ(params, new):
+            raise TypeError(
+                f"{as_code(layer, None)} drops the new running statistics of {as_code(moved[0], None)}, "
+                f"which "
+                "would never learn them. Its apply must give back the parameters that the inner apply gives"
+            )
     new = given if new is params else _in_place_of(given, new, keeps_weights=widens)
     return cast(y, rounded) if widens else y, new
+
+
+def _statistics_differ(old: Tree, new: Tree) -> bool:
+    pairs = zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new))
+    return any(in_state(path) and before is not after for (path, before), after in pairs)
+
+
+def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
+    """`function(*inputs)` in the types that it gives, but computed in float32 where an input is shorter."""
+    if not any(hasattr(a, "dtype") and is_float(a) and _is_short(a.dtype) for a in jax.tree.leaves(inputs)):
+        return function(*inputs)
+    shapes = jax.eval_shape(lambda *inputs: function(*inputs), *inputs)
+    wide = function(*jax.tree.map(lambda a: widened(a) if is_float(a) else a, inputs))
+    return jax.tree.map(lambda y, like: jnp.asarray(y, like.dtype), wide, shapes)
 
 
 def _in_place_of(given: Tree, new: Tree, *, keeps_weights: bool) -> Tree:
@@ -194,17 +230,19 @@ def _check_mode_is_meant(traced: Any, layer: Any, params: Tree, x: Any, callers_
 
     if formula(True) != formula(False):
         raise TypeError(
-            f"{as_code(layer, None)} acts differently in training, but the layer that holds it calls it as "
-            f"in "
-            "inference. In that layer write apply(self, params, x, *, training=False, key=None) in place of "
-            "forward, and call inner.apply(params, x, training=training, key=key). If inference is what you "
-            "mean, pass training=False there"
+            f"{as_code(layer, None)} acts differently in training, but is called as in inference. Where you "
+            f"call "
+            "it, write apply(self, params, x, *, training=False, key=None) in place of forward, and pass "
+            "the mode "
+            "on with inner.apply(params, x, training=training, key=key), or with super().apply in a "
+            "subclass. If "
+            "inference is what you mean, pass training=False"
         )
 
 
 def apply_inside(layer: Any, params: Tree, x: Any, training: bool = False, key: Any = None) -> Any:
     """The output as the next layer gets it, where `Padded` keeps its lengths."""
-    with inlined(), setting(_caller, (False, None)):
+    with inlined(), setting(_caller, _Caller()):
         return layer.apply(params, x, training=training, key=key)[0]
 
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..arrays import Tree, wide_dtype
-from ..descriptions import by_value, is_builtin
+from ..descriptions import by_value
 from .base import Activation, Layer
+from .calling import in_float32
 from .nesting import Container, Function, Name, as_layer, gather
 from .padded import Padded, over_steps, without_lengths
 from .sizes import SizeError
@@ -31,6 +32,17 @@ __all__ = [
 Run = Callable[[Name, Any], Any]
 
 
+def _on_steps(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """Lets a function that treats each step by itself take `Padded` sequences, and hand their lengths on."""
+
+    @functools.wraps(function)
+    def connection(*xs: Any) -> Any:
+        return over_steps(function, *xs) if xs and all(isinstance(x, Padded) for x in xs) else function(*xs)
+
+    return connection
+
+
+@_on_steps
 def add(*xs: jax.Array) -> jax.Array:
     """`x1 + x2 + ...`: Flux's `+` as a connection. `operator.add` and `jnp.add` stand for it too.
 
@@ -40,6 +52,7 @@ def add(*xs: jax.Array) -> jax.Array:
     return functools.reduce(operator.add, xs)
 
 
+@_on_steps
 def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a - b`: Flux's `-` as a connection.
 
@@ -49,6 +62,7 @@ def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
     return a - b
 
 
+@_on_steps
 def multiply(*xs: jax.Array) -> jax.Array:
     """`x1 * x2 * ...`, element by element: Flux's `.*` as a connection.
 
@@ -58,6 +72,7 @@ def multiply(*xs: jax.Array) -> jax.Array:
     return functools.reduce(operator.mul, xs)
 
 
+@_on_steps
 def vcat(*xs: jax.Array) -> jax.Array:
     """Joins features or channels: `(..., a)` and `(..., b)` give `(..., a + b)`.
 
@@ -91,10 +106,12 @@ def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
         return run(list(owner.children())[-1], tuple(outputs) if len(outputs) > 1 else outputs[0])
     if owner.connection is tuple:
         return tuple(outputs)
+    are_whole = all(hasattr(a, "dtype") and not jnp.issubdtype(a.dtype, jnp.inexact) for a in outputs)
+    # A product of integers would wrap round, and flags would add up as a logical or.
+    if are_whole and (owner.connection is multiply or (owner.connection is add and outputs[0].dtype == bool)):
+        outputs = [a.astype(jnp.float32) for a in outputs]
     try:
-        if is_builtin(owner.connection) and all(isinstance(output, Padded) for output in outputs):
-            return over_steps(owner.connection, *outputs)
-        return owner.connection(*outputs)
+        return in_float32(owner.connection, *outputs)
     except (TypeError, ValueError) as error:
         shapes = jax.tree.map(lambda output: list(output.shape), outputs)
         raise SizeError(owner, f"can't connect outputs of shapes {shapes}: {error}") from error

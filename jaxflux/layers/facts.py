@@ -20,7 +20,7 @@ from .base import Layer
 from .calling import apply_inside, inlined, setting
 from .inspection import output_shapes
 from .normalisation import full_batch
-from .padded import Padded, without_lengths
+from .padded import without_lengths
 
 # What a batch is cut for. Slices that `microbatch=` asks for draw their own masks and have their own
 # statistics; any other cut must change nothing.
@@ -35,11 +35,13 @@ class Forward(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What a model gives in inference: its shapes, whether they are padded sequences, and how it ends."""
+    """What a model gives in inference, for so many `rows`: its shapes, without and with `Padded`."""
 
     shapes: Tree
-    is_padded: bool
+    with_lengths: Tree
+    rows: int | None
     ending: Ending
+    graph: Graph
 
 
 def _apply(model: Layer, params: Tree, x: Any, training: bool) -> tuple[Any, list[Any]]:
@@ -68,7 +70,7 @@ def output_of(model: Layer, params: Signature, x: Signature) -> Output:
     graph, shapes = trace(functools.partial(apply_inside, model), params.abstract(), x.abstract())
     arrays = without_lengths(shapes)
     ending = ending_of(graph.outputs[0]) if hasattr(arrays, "shape") else Ending()
-    return Output(arrays, isinstance(shapes, Padded), ending)
+    return Output(arrays, shapes, x.rows, ending, graph)
 
 
 @cached_for_builtins

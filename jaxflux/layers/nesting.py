@@ -13,7 +13,8 @@ from ..arrays import Tree
 from ..descriptions import as_code, by_value, is_builtin
 from ..trees import STATE
 from .base import Activation, Key, Layer
-from .calling import output_example, setting
+from .calling import in_float32, output_example, setting
+from .fit import check_params
 from .padded import without_lengths
 from .reshaping import flatten
 from .sizes import NoExample, SizeError, describe_place
@@ -33,17 +34,17 @@ class Function(Layer, builtin=True):
 
     function: Callable[..., Any]
 
+    # The function chooses the types of its outputs.
+    _computes = False
+
     def forward(self, params: Tree, x: Any) -> Any:
-        return kernels.activate(x, self.function) if hasattr(x, "ndim") and x.ndim else self.function(x)
+        check_params(self, params)
+        is_array = hasattr(x, "ndim") and x.ndim
+        return in_float32(lambda x: kernels.activate(x, self.function) if is_array else self.function(x), x)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
         known = by_value(getattr(self.function, "func", self.function)) in OVER_FEATURES - {identity}
         return (Function(identity), self.function) if known else (self, None)
-
-    @property
-    def _computes(self) -> bool:  # type: ignore[override]
-        # A function of the user's gets the values as they are, and chooses its own types.
-        return is_builtin(self.function)
 
     @property
     def keeps_integers(self) -> bool:

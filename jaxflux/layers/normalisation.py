@@ -100,7 +100,7 @@ class _TrackingNorm(_ChannelNorm):
                 "variance. Use a batch_size (or a microbatch) above 1, or LayerNorm or GroupNorm",
             )
         # A single value has no variance, and says too little about the mean.
-        recalls = self.track_stats and not (active and count != 1 and x.size != 0)
+        recalls = self.track_stats and not (active and count > 1 and x.size != 0)
         given = (params[STATE]["mean"], params[STATE]["variance"]) if recalls else None
         affine = (params["scale"], params["bias"]) if self.affine else None
         with jax.named_scope(BATCH_STATISTICS):

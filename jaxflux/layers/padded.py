@@ -152,9 +152,9 @@ def without_lengths(tree: Any) -> Any:
     return jax.tree.map(lambda node: node.x if _is_padded(node) else node, tree, is_leaf=_is_padded)
 
 
-def find_padded(tree: Any) -> Padded | None:
-    """The first `Padded` in `tree`."""
-    return next(filter(_is_padded, jax.tree.leaves(tree, is_leaf=_is_padded)), None)
+def all_padded(tree: Any) -> list[Padded]:
+    """Each `Padded` in `tree`."""
+    return list(filter(_is_padded, jax.tree.leaves(tree, is_leaf=_is_padded)))
 
 
 def _is_padded(node: Any) -> bool:

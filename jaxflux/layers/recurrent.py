@@ -60,12 +60,12 @@ class _Recurrent(Layer):
         first = np.zeros(x.shape[:time] + x.shape[time + 1 :], x.dtype)
         if isinstance(cell, Cell):
             return cell.setup(key, first)
-        return cell.init(key, (first, batch_state(self, cell, state, x.shape[:time], None)))
+        return cell.init(key, (first, batch_state(self, self._starter, state, x.shape[:time], None)))
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
         cell = self._cell
         x, padded, state, time = self._unpack(x)
-        state = batch_state(self, cell, state, x.shape[:time], compute_dtype(params))
+        state = batch_state(self, self._starter, state, x.shape[:time], compute_dtype(params))
         mask = None if padded is None else padded.mask.T
         # A subclass that writes its own forward or apply has to be run through it.
         in_halves = isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (
@@ -121,6 +121,11 @@ class _Recurrent(Layer):
 
     def initialstates(self) -> Tree:
         return initialstates(self._cell)
+
+    @property
+    def _starter(self) -> Any:
+        """What gives the first state: the cell, unless a subclass has its own."""
+        return self._cell if type(self).initialstates is _Recurrent.initialstates else self
 
     @property
     def _cell(self) -> Any:

@@ -76,7 +76,7 @@ def _losses(logits: jax.Array, labels: jax.Array, frames: jax.Array) -> jax.Arra
     logits, frames = logits.reshape(-1, time, classes), frames.reshape(-1)
     # One more place of padding lets a target be empty.
     labels = jnp.pad(
-        labels.reshape(len(frames), labels.shape[-1]), ((0, 0), (0, 1)), constant_values=_PADDING
+        labels.reshape(frames.shape[0], labels.shape[-1]), ((0, 0), (0, 1)), constant_values=_PADDING
     )
     idle, unused = jnp.arange(time)[None] >= frames[:, None], labels == _PADDING
     with jax.default_matmul_precision("highest"):
@@ -86,5 +86,8 @@ def _losses(logits: jax.Array, labels: jax.Array, frames: jax.Array) -> jax.Arra
             labels,
             unused.astype(logits.dtype),
             blank_id=classes - 1,
+            log_epsilon=_NEVER,
         )
-    return jnp.where(frames_needed(labels) <= frames, losses, jnp.inf).reshape(batch)
+    return jnp.where((frames_needed(labels) <= frames) & (losses < -_NEVER / 2), losses, jnp.inf).reshape(
+        batch
+    )

@@ -4,9 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from .terms import Aggregate, aggregate, epsilon, paired, times_log
+from .terms import Aggregate, aggregate, epsilon, paired, times, times_log
 from .traits import AMOUNTS, ANY, BINARY, DISTANCE, LOGIT, SIGNS, VALUES, declares
 
 __all__ = [
@@ -72,7 +71,9 @@ def huber_loss(
     if isinstance(delta, int | float) and not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, but is {delta}")
     prediction, target, weights = paired(prediction, target, weights)
-    return aggregate(jnp.asarray(optax.losses.huber_loss(prediction, target, delta=delta)), weights, agg)
+    error = prediction - target
+    within = jnp.clip(error, -delta, delta)
+    return aggregate(within * (error - within / 2), weights, agg)
 
 
 @declares(VALUES, AMOUNTS)
@@ -132,5 +133,5 @@ def siamese_contrastive_loss(
         raise ValueError(f"siamese_contrastive_loss: margin must be at least 0, but is {margin}")
     prediction, target, weights = paired(prediction, target, weights, BINARY)
     return aggregate(
-        (1 - target) * prediction**2 + target * _shortfall(prediction, margin) ** 2, weights, agg
+        times(1 - target, prediction**2) + target * _shortfall(prediction, margin) ** 2, weights, agg
     )

@@ -3,13 +3,14 @@
 Shapes are checked always. Values are checked where they are concrete; a bad label that is traced gives NaN.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import xlogy
+from jax.custom_derivatives import SymbolicZero
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..arrays import as_array, to_dtype, wide_dtype
@@ -52,9 +53,20 @@ def nan_unless(valid: Any, values: jax.Array, weights: Any = None) -> jax.Array:
     return values + (flag - flag)
 
 
+@jax.custom_jvp
 def times_log(factor: jax.Array, x: jax.Array) -> jax.Array:
     """`factor * log(x)`, which is 0 where the factor is, and then has no slope in `x`, though that be 0."""
-    return xlogy(factor, jnp.where(factor == 0, jax.lax.stop_gradient(x), x))
+    return factor * jnp.log(jnp.where(factor == 0, 1, x))
+
+
+@functools.partial(times_log.defjvp, symbolic_zeros=True)
+def _times_log_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    (factor, x), (of_factor, of_x) = primals, tangents
+    value = times_log(factor, x)
+    slope = jnp.zeros_like(value) if isinstance(of_factor, SymbolicZero) else of_factor * jnp.log(x)
+    if not isinstance(of_x, SymbolicZero):
+        slope += of_x * (factor / jnp.where((factor == 0) & (x == 0), 1, x))
+    return value, slope
 
 
 def times(factor: jax.Array, x: jax.Array) -> jax.Array:

@@ -127,8 +127,11 @@ def traits_of(function: Any, arguments: Signature) -> LossTraits:
 
 
 @cached_for_builtins
-def is_mean(function: Any, arguments: Signature, rows: int, axis: int = 0) -> bool:
-    """Whether the function is declared or proved to be a mean along an axis, over parts of so many `rows`."""
+def is_mean(function: Any, arguments: Signature, rows: int, axis: int = 0, with_slope: bool = False) -> bool:
+    """Whether the function is declared or proved to be a mean along an axis, over parts of so many `rows`.
+
+    `with_slope` asks the same of its derivative, for which a user may have written a rule.
+    """
     output, y, *weights = arguments.abstract()
     shapes = [array.shape for array in jax.tree.leaves((output, y))]
     if (traits := traits_of(function, arguments)).is_mean:
@@ -142,8 +145,11 @@ def is_mean(function: Any, arguments: Signature, rows: int, axis: int = 0) -> bo
     resized = lambda n: jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((*a.shape[:axis], n, *a.shape[axis + 1 :]), a.dtype), (output, y)
     )
+    both = lambda output, y: jax.jvp(lambda output: function(output, y), (output,), (output,))
     try:
-        whole_graph, part_graph = (trace(function, *resized(size))[0] for size in sizes)
+        whole_graph, part_graph = (
+            trace(both if with_slope else function, *resized(size))[0] for size in sizes
+        )
     except Exception:
         return False
     return is_mean_over_rows(whole_graph, part_graph, sizes)

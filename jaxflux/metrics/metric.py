@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..activation_functions import identity
@@ -66,6 +67,12 @@ class Metric(Description, builtin=True):
         return jax.tree.map(lambda a: a[counted], (output, y))
 
     def measure(self, output: Any, y: Any, weights: Any = None) -> Any:
+        if self.reading.axis != -1 and (
+            _unwrapped(self.function) is accuracy or scikit.is_scikits(self.function)
+        ):
+            output, y = (
+                jnp.moveaxis(a, self.reading.axis, -1) if a.ndim == output.ndim else a for a in (output, y)
+            )
         if scikit.is_scikits(self.function):
             return scikit.measure(self.function, self.reading, output, y, weights)
         with full_precision(), setting(current, (output, self.reading)):
@@ -78,7 +85,11 @@ class Metric(Description, builtin=True):
             is_settled = self.reading.kind in (CHANCE, LOGIT) or "threshold" in getattr(
                 self.function, "keywords", ()
             )
-            return axis < max(1, len(shape) - 1) and (is_settled or shape[1:][-1:] not in ((), (1,)))
+            return (
+                self.reading.axis == -1
+                and axis < max(1, len(shape) - 1)
+                and (is_settled or shape[1:][-1:] not in ((), (1,)))
+            )
         return not scikit.is_scikits(self.function) and is_mean(self.function, arguments, 2, axis)
 
     @property

@@ -19,6 +19,8 @@ class Reading(NamedTuple):
 
     kind: str
     threshold: float | None = None
+    # Where the classes are.
+    axis: Any = -1
 
 
 # While a metric runs: the model's output, and how to read it.
@@ -35,7 +37,9 @@ def reading_of(ending: Ending, traits: LossTraits, loss: Any = None, output: Any
         LOGIT: 0.0,
         DISTANCE: traits.keywords.get("margin", 1) / 2,
     }
-    return Reading(kind or (UNBOUNDED if ending.kind == SCORES else UNTOLD), thresholds.get(kind))
+    return Reading(
+        kind or (UNBOUNDED if ending.kind == SCORES else UNTOLD), thresholds.get(kind), traits.axis
+    )
 
 
 def _kind_by_trial(loss: Any, output: Any) -> str | None:
@@ -63,12 +67,15 @@ def threshold_for(reading: Reading | None, scores: Any, target: Any, counts: Any
     if reading is None:
         return jnp.where(has_signs, 0, 0.5), has_signs | are_chances
     are_chances &= reading.kind == UNTOLD
+    may_be_logits = (reading.kind != UNTOLD) | jnp.any((scores < 0) & counts)
     # An unbounded output is a logit, unless it was fitted to 0 and 1 as it is. Then the values say so.
     total = lambda values: jnp.sum(jnp.where(counts, values, 0))
     errors = [total((scores > threshold) != (target > 0.5)) for threshold in (0, 0.5)]
     misfits = [total((guess - target) ** 2) for guess in (jax.nn.sigmoid(scores), scores)]
     looks_fitted = (errors[1] < errors[0]) & (misfits[1] < misfits[0])
-    return jnp.where(are_chances & ~has_signs, 0.5, 0), has_signs | are_chances | ~looks_fitted
+    return jnp.where(are_chances & ~has_signs, 0.5, 0), has_signs | are_chances | (
+        may_be_logits & ~looks_fitted
+    )
 
 
 AMBIGUOUS = (

@@ -40,21 +40,23 @@ def measure(function: Any, reading: Reading, output: Any, y: Any, weights: Any =
     wanted = list(parameters)[1]
     # Before version 1.9, the log losses called their probabilities `y_pred`.
     wants_chances = wanted.startswith(("y_prob", "y_score")) or "log_loss" in plain.__name__
-    truth, classes, chances, scores = _as_classes(reading, output, y)
+    truth, classes, chances, scores = _as_classes(reading, output, y, only_ranks=wanted == "y_score")
     guess = scores if wanted == "pred_decision" else chances if wants_chances else classes
     if guess.ndim > truth.ndim and "labels" in parameters and parameters["labels"].default is None:
         keywords["labels"] = np.arange(width)
     return function(truth, guess, **keywords)
 
 
-def _as_classes(reading: Reading, output: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+def _as_classes(
+    reading: Reading, output: np.ndarray, y: np.ndarray, only_ranks: bool
+) -> tuple[np.ndarray, ...]:
     """The true classes and the predicted ones, the probabilities, and the scores that those come from."""
     one_of_many = y.shape != output.shape or (
         output.shape[1] > 1 and reading.kind not in (CHANCE, LOGIT) and np.allclose(y.sum(1), 1, atol=0.05)
     )
     if not one_of_many:
         threshold, is_certain = threshold_for(reading, output, y, True)
-        if not is_certain:
+        if not (is_certain or only_ranks):
             raise ValueError(AMBIGUOUS.partition("Say")[0] + "End the model in sigmoid, or wrap the metric")
         chances = output if threshold else np.exp(-np.logaddexp(0, -output))
         low = -1 if (y == -1).any() else 0

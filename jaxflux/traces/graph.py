@@ -70,35 +70,52 @@ class Graph(NamedTuple):
         return [values.get(value, value.constant) for value in self.outputs]
 
 
-def trace(function: Callable[..., Any], *args: Tree) -> tuple[Graph, Tree]:
-    """The graph of `function` in the plain kernels, and the shapes of its outputs."""
+def trace(function: Callable[..., Any], *args: Tree, every_branch: bool = False) -> tuple[Graph, Tree]:
+    """The graph of `function` in the plain kernels, and the shapes of its outputs.
+
+    With `every_branch`, a `cond` is written out as all its branches, and a choice for each output.
+    """
     with tuned_for_cpu(False), jax.disable_jit(False), jax.debug_nans(False):
         # JAX would remember the trace of a function that it has seen, though a global may have changed.
         program, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    return graph_of(program), shapes
+    return graph_of(program, every_branch=every_branch), shapes
 
 
-def graph_of(program: Any, scopes: tuple[str, ...] = ()) -> Graph:
+def graph_of(program: Any, scopes: tuple[str, ...] = (), every_branch: bool = False) -> Graph:
     inputs = [Value(variable.aval) for variable in getattr(program, "jaxpr", program).invars]
     operations: list[Operation] = []
-    return Graph(inputs, operations, _write_out(program, inputs, scopes, operations))
+    return Graph(inputs, operations, _write_out(program, inputs, scopes, operations, every_branch))
 
 
 def _write_out(
-    program: Any, inputs: list[Value], outer: tuple[str, ...], found: list[Operation]
+    program: Any, inputs: list[Value], outer: tuple[str, ...], found: list[Operation], every_branch: bool
 ) -> list[Value]:
     jaxpr = getattr(program, "jaxpr", program)
     values = dict(zip(jaxpr.invars, inputs))
     values |= {v: Value(v.aval, None, c) for v, c in zip(jaxpr.constvars, getattr(program, "consts", ()))}
     read = lambda v: Value(v.aval, None, v.val) if isinstance(v, core.Literal) else values[v]
+
+    def add(
+        primitive: Any, operands: list[Value], like: Sequence[Any], settings: dict[str, Any]
+    ) -> list[Value]:
+        found.append(operation := Operation(primitive, operands, [], settings, scopes))
+        operation.outputs += [Value(one.aval, operation) for one in like]
+        return operation.outputs
+
     for equation in jaxpr.eqns:
         name, settings, operands = equation.primitive.name, equation.params, list(map(read, equation.invars))
         scopes = (*outer, *scopes_of(equation))
         if name in CALLS:
-            outputs = _write_out(settings.get("jaxpr") or settings["call_jaxpr"], operands, scopes, found)
+            outputs = _write_out(
+                settings.get("jaxpr") or settings["call_jaxpr"], operands, scopes, found, every_branch
+            )
+        elif name == "cond" and every_branch:
+            results = [_write_out(one, operands[1:], scopes, found, True) for one in settings["branches"]]
+            outputs = [
+                add(jax.lax.select_n_p, [operands[0], *cases], [cases[0]], {})[0] for cases in zip(*results)
+            ]
         else:
-            found.append(Operation(equation.primitive, operands, outputs := [], settings, scopes))
-            outputs += [Value(variable.aval, found[-1]) for variable in equation.outvars]
+            outputs = add(equation.primitive, operands, equation.outvars, settings)
         values.update(zip(equation.outvars, outputs))
     return list(map(read, jaxpr.outvars))
 

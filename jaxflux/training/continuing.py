@@ -25,6 +25,7 @@ Cursor = dict[str, np.ndarray]
 
 # Other versions may trace the same formula otherwise, so checksums of formulas hold only within these.
 _VERSIONS = combine(jax.__version__, optax.__version__)
+_PLATEAU_MARKS = ("update", "measured", "trainable")
 # So many updates, spread over the steps to come, show whether a schedule is spent.
 _TRIALS = 64
 
@@ -66,8 +67,10 @@ def resume(
     state = fresh._replace(opt_state=_carry_over(run.opt_state, fresh, job, cursor, is_comparable))
 
     kept = []
-    # A new optimiser starts at its own full rate, and so does any on other data or with another loss.
-    if not is_comparable or all(cursor.get(name) == marks.get(name) for name in ("update", "measured")):
+    # A new optimiser starts at its own full rate, and so does any with other data, loss or weights to train.
+    if not is_comparable or all(
+        np.array_equal(cursor.get(name, -1), marks.get(name, -2)) for name in _PLATEAU_MARKS
+    ):
         kept += ["scale", "best_value", "plateau_count"]
     if job.control.patience is not None and _best_still_holds(run, cursor, val_loss):
         # A run that has stopped gets new patience.

@@ -91,8 +91,10 @@ def train_many(
     """Trains a member for each seed and learning rate at once; the rates vary fastest.
 
     Each follows `train(model, model.init(seed, x), ..., seed=seed)` within rounding. `seeds` is a list,
-    or a count from 0. With `learning_rates`, `optimizer` is one of ours, or a function of the rate such as
-    `optax.adam`. `options` are those of `train`, but for callbacks and checkpoints. In JAX's 64-bit mode,
+    or a count from 0. With `learning_rates`, `optimizer` is one of our rules, or a function of the
+    traced rate such as `optax.adam`.
+
+    `options` are those of `train`, but for callbacks and checkpoints. In JAX's 64-bit mode,
     members train in float64 if the inputs are, or with `compute_dtype=jnp.float64`.
 
     >>> x = np.linspace(-1, 1, 20)[:, None]
@@ -114,10 +116,14 @@ def train_many(
     if learning_rates is None:
         check_optimizer(optimizer)
     elif not (
-        hasattr(optimizer, "learning_rate") if isinstance(optimizer, Description) else callable(optimizer)
+        isinstance(getattr(optimizer, "learning_rate", None), float)
+        if isinstance(optimizer, Description)
+        else callable(optimizer)
     ):
         raise TypeError(
-            "with learning_rates=, pass an optimiser with a rate, as jf.Adam(), or a function, as optax.adam"
+            "with learning_rates=, pass an optimiser with a fixed rate, as jf.Adam(), or a function of the "
+            "rate, as "
+            "optax.adam or lambda rate: jf.Adam(lambda step: rate * schedule(step))"
         )
     # A member that diverges runs again, and so needs the data again.
     data = repeatable(data) if epochs == 1 else data
@@ -144,7 +150,13 @@ def train_many(
         **options,
     )
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(starts[seed] for seed, _ in members))
-    runner = Runner(job, stacked, None, progress=progress)
+    try:
+        runner = Runner(job, stacked, None, progress=progress)
+    except jax.errors.ConcretizationTypeError as error:
+        error.add_note(
+            "Each member's rate is traced. For a schedule, write lambda step: rate * schedule(step)"
+        )
+        raise
 
     def alone(seed: int, rate: float | None) -> Run:
         # Members aren't watched step by step, so one that failed runs again alone, to find where.

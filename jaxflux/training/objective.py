@@ -107,18 +107,20 @@ class Forward(Description, builtin=True):
 
 
 class Supervised(Description, builtin=True):
-    """The objective `loss(model(params, x), y)`."""
+    """`loss(model(params, x), y)`. A batch counts by its weights if the loss divides by them."""
 
     forward: Any
     loss: Callable[..., Any]
     class_weights: ClassWeights | None = None
+    divides_by_weights: bool = True
 
     def __call__(self, params: Tree, batch: tuple[Any, ...], key: jax.Array | None) -> Step:
         x, y = batch[:2]
         output, params = self.forward(params, x, key)
         if (weights := weights_of(self.class_weights, *batch[1:])) is None:
             return Step(self.loss(output, y), params)
-        return Step(self.loss(output, y, weights=weights), params, weight=weights.sum())
+        share = weights.sum() if self.divides_by_weights else None
+        return Step(self.loss(output, y, weights=weights), params, weight=share)
 
 
 class Separability(Description, builtin=True):
@@ -147,6 +149,6 @@ class Separability(Description, builtin=True):
                 return False
             output = output_of(self.model, self.params, signature(x)).shapes
             arguments = signature((output, truth[0], *([] if weights is None else [weights])))
-            if not all(is_mean(self.loss, arguments, size) for size in sizes):
+            if not all(is_mean(self.loss, arguments, size, 0, True) for size in sizes):
                 return False
         return rows_are_independent(self.model, self.params, signature(x), sizes, self.mode)

@@ -13,6 +13,7 @@ import optax
 
 from ..arrays import Signature, Tree, signature
 from ..descriptions import cached_for_builtins
+from ..optimisers import OAdam, OptimiserChain, Rprop
 from ..optimisers.modifiers import Modifier
 from ..traces.formulas import combine, formulas, original
 from ..traces.graph import Graph, Value, trace
@@ -61,6 +62,21 @@ def trial_update(optimizer: Any, grads: Tree, opt_state: Tree, params: Tree) -> 
 
 @cached_for_builtins
 def rule_of(optimizer: Any, shapes: Signature) -> Rule:
+    rule = _traced_rule(optimizer, shapes)
+    # The rate enters the state of OAdam and Rprop, which means the same at another all the same.
+    neutral = _at_rate_one(optimizer)
+    return rule if neutral is optimizer else rule._replace(meanings=_traced_rule(neutral, shapes).meanings)
+
+
+def _at_rate_one(optimizer: Any) -> Any:
+    if type(optimizer) is OptimiserChain:
+        members = tuple(map(_at_rate_one, optimizer.opts))
+        return optimizer if members == optimizer.opts else OptimiserChain(*members)
+    has_fixed_rate = isinstance(optimizer, OAdam | Rprop) and not callable(optimizer.learning_rate)
+    return optimizer._with_fields(learning_rate=1.0) if has_fixed_rate else optimizer
+
+
+def _traced_rule(optimizer: Any, shapes: Signature) -> Rule:
     params = trace(as_floats, shapes.abstract())[1]
     start, state = trace(optimizer.init, params)
     from_params = _reached(start, start.inputs)
@@ -73,7 +89,7 @@ def rule_of(optimizer: Any, shapes: Signature) -> Rule:
     # A state may start as the integer 0, and hold floats or arrays from the first update on.
     for _ in range(4):
         graph, (new, updates) = trace(
-            lambda s, g, p: trial_update(optimizer, g, s, p)[::-1], state, params, params
+            lambda s, g, p: trial_update(optimizer, g, s, p)[::-1], state, params, params, every_branch=True
         )
         if signature(new).structure != signature(state).structure:
             break

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, check_count, checksum, count_rows, signature
+from ..activation_functions import identity
+from ..arrays import Tree, check_count, checksum, signature
 from ..data.batches import is_at_hand, whole_batches
 from ..data.pairs import Pairs
 from ..descriptions import cached_for_builtins
@@ -27,7 +28,6 @@ from ..traces.formulas import combine, formula_of
 from ..traces.graph import trace
 from .assembly import Machine, assemble
 from .feeds import open_feed
-from .feeds.sources import Feed
 from .job import Job
 from .loop.control import Control
 from .objective import Forward, Supervised
@@ -74,14 +74,23 @@ def supervised_job(
     parts = partition(shapes, frozen, model)
 
     weights = None if class_weights is None else class_weights_for(class_weights, traits, output.shapes, feed)
-    objective, activation = _objective(model, loss, _mixed_dtype(compute_dtype), weights)
-    mean_weight = mean_weight_if_uneven(weights, feed)
+    is_weighted = weights is not None or len(feed.example) > 2
+    if is_weighted and "weights" in getattr(loss, "keywords", ()):
+        raise ValueError(
+            "the loss has weights= of its own, which would be lost: put them in the batch, (x, y, weights)"
+        )
+    divides = (
+        not is_weighted
+        or traits.is_mean
+        or _divides_by_weights(reader, weights, feed.preview()[0], batch.rows)
+    )
+    objective, activation = _objective(model, loss, _mixed_dtype(compute_dtype), weights, divides)
     machine = Machine(home, available_cores() if may_use_cores(home) else 0, given_plan())
     assembly = assemble(objective, optimizer, parts, shapes, batch, microbatch, members, machine)
     plan, placement, sharing, layout, gradient, has_microbatches = assembly
     if not has_microbatches:
         warnings.warn(uncut_warning("microbatch"), stacklevel=3)
-    if mean_weight is not None and (traits.is_mean or _divides_by_weights(objective, reader, feed)):
+    if is_weighted and divides and (mean_weight := mean_weight_if_uneven(weights, feed)) is not None:
         gradient = Reweighted(gradient, weights, mean_weight)
 
     judged = None
@@ -95,7 +104,7 @@ def supervised_job(
         ]
         validate = Validate(
             objective.forward,
-            (("val_loss", TrainingLoss(objective.loss, reading, class_weights=weights)), *named),
+            (("val_loss", TrainingLoss(objective.loss, reading, identity, weights, divides)), *named),
         )
         judged = open_validation(validation, reader, validate, placement, sharing)
 
@@ -129,21 +138,21 @@ def supervised_job(
 
 
 @cached_for_builtins
-def _objective(model: Layer, loss: Any, dtype: str | None, class_weights: Any) -> tuple[Supervised, Any]:
+def _objective(model: Layer, loss: Any, dtype: str | None, *weighing: Any) -> tuple[Supervised, Any]:
     """What to minimise, and the activation that its model leaves off."""
     body, stable_loss, activation = on_logits(model, loss)
-    return Supervised(Forward(body, dtype), stable_loss, class_weights), activation
+    return Supervised(Forward(body, dtype), stable_loss, *weighing), activation
 
 
-def _divides_by_weights(objective: Supervised, reader: Pairs, feed: Feed) -> bool:
-    """Whether the loss stays the same when all weights double, as a weighted mean does."""
-    if declared(objective.loss).function is not None:
+def _divides_by_weights(reader: Pairs, class_weights: Any, batch: Tree, rows: int | None) -> bool:
+    """Whether a loss of the user's stays the same when all weights double, as a weighted mean does."""
+    if declared(reader.loss).function is not None:
         return False
-    batch = jax.tree.map(lambda a: a[: count_rows(feed.example)], feed.preview()[0])
-    output, y = reader.model(reader.params, batch[0]), jax.tree.map(jnp.nan_to_num, batch[1])
-    weights = weights_of(objective.class_weights, *batch[1:])
-    weights = weights if weights.any() else jnp.ones_like(weights)
-    once, twice = (objective.loss(output, y, weights=factor * jnp.asarray(weights)) for factor in (1, 2))
+    x, y, *given = jax.tree.map(lambda a: a[:rows], batch)
+    output = jax.tree.map(lambda a: jnp.full(a.shape, 0.3, reader.dtype), reader.output(x).shapes)
+    weights = jnp.asarray(weights_of(class_weights, y, *given))
+    y, weights = jax.tree.map(jnp.nan_to_num, y), weights if weights.any() else jnp.ones_like(weights)
+    once, twice = (reader.loss(output, y, weights=factor * weights) for factor in (1, 2))
     return bool(np.isclose(once, twice, rtol=1e-2, atol=0))
 
 

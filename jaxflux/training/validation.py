@@ -31,6 +31,7 @@ class TrainingLoss(Metric, builtin=True):
     """The loss as a metric. Unlike the others, it gets the class weights."""
 
     class_weights: ClassWeights | None = None
+    divides_by_weights: bool = True
 
     is_training_loss = True
 

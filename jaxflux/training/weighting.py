@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..arrays import Tree, is_float, wide_dtype
+from ..arrays import Tree, count_rows, is_float, wide_dtype
 from ..data.checks import check_labels
 from ..descriptions import Description
 from ..layers.padded import aligned
@@ -94,8 +94,6 @@ def _class_sizes(form: str, count: int, axis: int, y: Any, weights: Any = None) 
 
 def mean_weight_if_uneven(class_weights: ClassWeights | None, feed: Feed) -> float | None:
     """The mean of the data's weights but for zeros, if those of single batches stray far from it."""
-    if class_weights is None and len(feed.example) < 3:
-        return None
     batches = []
     for batch in feed.preview():
         weights = np.asarray(weights_of(class_weights, *batch[1:]), float)
@@ -111,7 +109,7 @@ def mean_weight_if_uneven(class_weights: ClassWeights | None, feed: Feed) -> flo
     mean = totals.sum() / counts.sum()
     spread = np.sqrt(np.average((totals / np.maximum(counts, 1) / mean - 1) ** 2, weights=counts))
     # In a batch of one row, weights cancel however little they differ.
-    return float(mean) if spread > (1e-6 if feed.example[1].shape[0] == 1 else _UNEVEN) else None
+    return float(mean) if spread > (1e-6 if count_rows(feed.example) == 1 else _UNEVEN) else None
 
 
 class Reweighted(Description, builtin=True):

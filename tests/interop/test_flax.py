@@ -183,3 +183,16 @@ def test_models_nest_in_a_module_and_share_weights_when_called_twice():
 def test_another_models_variables_are_refused():
     with pytest.raises(ValueError, match="lack params/0/bias"):
         to_flax(MODEL).apply({"params": {}}, X)
+
+
+def test_a_module_that_sows_values_trains():
+    class Sowing(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("losses", "size", (y := nn.Dense(1)(x)).sum())
+            return y
+
+    model, x = jf.interop.from_flax(Sowing()), np.ones((4, 1))
+    assert (
+        jf.train(model, model.init(0, x), jf.mse, (x, x), jf.Descent(), epochs=50).history["loss"][-1] < 1e-9
+    )

@@ -37,6 +37,32 @@ def test_a_subclass_is_called_and_inherits_no_shortcut_if_it_changes_anything(ex
     assert_close(jf.Chain(changed)((params,), x), jax.tree.map(lambda y: y + 1, base(params, x)))
 
 
+def test_a_subclass_keeps_its_parents_apply_and_gives_its_own_first_state():
+    class Triple(jf.Dense):
+        def apply(self, params, x, **mode):
+            return 3 * super().apply(params, x, **mode)[0], params
+
+    class Shifted(Triple):
+        def forward(self, params, x):
+            return super().forward(params, x) + 1
+
+    assert_close(Shifted(3, 2)(LINE.init(0), X), 3 * (LINE(LINE.init(0), X) + 1))
+    base = jf.GRU(3, 2)
+    mine = subclass_of(base, initialstates=lambda self: jnp.ones(2))
+    assert_close(mine(base.init(0), X), base(base.init(0), (X, np.ones(2))))
+
+
+def test_a_wrapper_that_drops_new_statistics_is_refused():
+    class Forgetful(Wrapper):
+        def apply(self, params, x, **mode):
+            return self.inner.apply(params, x, **mode)[0], params
+
+    model = jf.Chain(Forgetful(jf.Chain(jf.BatchNorm(3))), LINE)
+    with pytest.raises(TypeError, match="drops the new running statistics"):
+        jf.train(model, model.init(0), jf.mse, (X, Y), jf.Descent())
+    assert jf.train(model, model.init(0), jf.mse, (X, Y), jf.Descent(), frozen=[0]).step == 1
+
+
 def test_a_call_that_would_be_ignored_is_refused():
     with pytest.raises(TypeError, match="name it forward"):
         subclass_of(LINE, __call__=lambda self, params, x: x)
@@ -81,6 +107,7 @@ def test_an_inner_layer_is_never_silently_in_inference_mode(inner):
         Wrapper,
         lambda layer: Wrapper(Wrapper(layer)),
         lambda layer: jf.Maxout(layer),
+        lambda layer: jf.Chain(layer, lambda y: jf.vcat(y, jf.add(y, y))),
         lambda layer: jf.WeightNorm(layer, "input_weight"),
     ],
 )

@@ -204,6 +204,8 @@ def test_bad_input_is_named(call, message):
             [0, 0, -1 / 8, 0],
         ),
         (functools.partial(jf.crossentropy, eps=0), [0, 1], [0, 1], 0, [0, -1]),
+        (functools.partial(jf.huber_loss, delta=np.inf), [3], [0], 4.5, [3]),
+        (jf.ctc_loss, [[-1e6, 0]], [0], 1e6, [[-1, 1]]),
         (jf.ctc_loss, [[0, -np.inf, 0]], [0], np.log(2), [[-0.5, 0, 0.5]]),
     ],
 )

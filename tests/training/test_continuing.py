@@ -50,6 +50,20 @@ def test_the_same_optimiser_built_again_goes_on_from_a_file(build, tmp_path):
     assert_identical(fit(jf.load(tmp_path / "run")[1], build()).params, fit(None, build(), 6).params)
 
 
+@pytest.mark.parametrize(
+    "build", [optax.adam, jf.OAdam, lambda rate: jf.OptimiserChain(jf.AccumGrad(2), jf.Adam(rate))]
+)
+def test_a_new_rate_keeps_the_state(build):
+    both = build(lambda step: jnp.where(step < (1 if "Accum" in repr(build(1.0)) else 3), 0.1, 0.01))
+    assert_close(fit(fit(None, build(0.1)), build(0.01)).params, fit(None, both, 6).params)
+
+
+def test_unfreezing_restores_the_rate_that_a_plateau_has_lowered():
+    first = fit(None, jf.Descent(0.0), 5, frozen=[0], plateau=jf.Plateau(0.1, 1))
+    scales = fit(first, jf.Descent(0.0), 1, plateau=jf.Plateau(0.1, 1)).history["rate_scale"]
+    assert scales[-2] < 0.01 and scales[-1] == 1
+
+
 def test_a_new_schedule_keeps_the_moments_and_a_spent_one_is_refused():
     old, new = optax.cosine_decay_schedule(0.1, 3), optax.cosine_decay_schedule(0.05, 4)
     first, joined = fit(None, jf.Adam(old)), optax.adam(optax.join_schedules([old, new], [3]))

@@ -43,6 +43,15 @@ def test_microbatches_never_cut_time(loss):
         assert_close(jf.train(model, model.init(0), loss, batch, jf.Descent(), microbatch=4).params, expected)
 
 
+def test_microbatches_keep_a_losss_own_rule_for_its_gradient():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, slope: (jnp.clip(slope, -0.01, 0.01),))
+    step = functools.partial(
+        jf.train, LINE, LINE.init(0), lambda a, b: jnp.mean((clipped(a) - b) ** 2), (X, Y), jf.Descent()
+    )
+    assert_close(step(microbatch=4).params, step().params)
+
+
 def test_batches_of_different_lengths_are_judged_in_their_own_shapes():
     params, last = LINE.init(0), lambda a, b: jnp.mean((a[:, -1] - b[:, -1]) ** 2)
     batches = [(normal(rows, steps, 3), normal(rows, steps, 2)) for rows, steps in [(2, 5), (6, 9)]]
@@ -138,6 +147,11 @@ def test_accuracy_refuses_scores_that_it_cant_read():
     for call in lambda: jf.evaluate(model, run.params, data, [jf.accuracy]), lambda: jf.accuracy(*data):
         with pytest.raises(ValueError, match="threshold=0"):
             call()
+    with pytest.raises(ValueError, match="threshold=0"):
+        jf.evaluate(
+            jf.Chain(model, jf.relu), (run.params, {}), (data[0], [[1], [1], [0], [0]]), [jf.accuracy]
+        )
+    assert jf.evaluate(model, run, data, [scikit.roc_auc_score]) == {"roc_auc_score": 1}
     with pytest.raises(ValueError, match="one sums to 2") as caught:
         jf.train(
             LINE, LINE.init(0), jf.mse, (X, Y), jf.Descent(), validation=(X, 2 * Y), metrics=[jf.accuracy]

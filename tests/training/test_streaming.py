@@ -46,6 +46,8 @@ def test_buffers_may_be_reused_and_an_epoch_resumes_in_its_middle():
         fit(Reusing(interrupt_at=150), epochs=2)
     assert compiled == [] and 0 < caught.value.run.step < 200
     assert_same_run(fit(Reusing(), caught.value.run, epochs=2), whole)
+    with pytest.raises(ValueError, match="this data has only 1"):
+        fit(iter([(X[:2], Y[:2])]), caught.value.run)
 
 
 def test_a_bad_batch_is_named_and_no_thread_stays():

@@ -48,15 +48,58 @@ def test_balancing_never_counts_padding(shuffle, as_padded):
     assert_close(run.history["loss"][0], -jax.nn.log_softmax(params["bias"]).mean())
 
 
+SOURCE = jf.Padded(X[:24].reshape(6, 4, 3), np.array([4, 1, 2, 3, 1, 4]))
+TARGET = jf.Padded(X[16:].reshape(6, 4, 3), np.array([1, 4, 4, 2, 3, 2]))
+ATTENTION = jf.MultiHeadAttention(3, nheads=1, return_weights=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "mask"),
+    [
+        (jf.Chain(jf.GRU(3, 12), jf.last_step, lambda h: h.reshape(-1, 4, 3)), SOURCE, True),
+        (ATTENTION, (TARGET.x, SOURCE), True),
+        (jf.Chain(lambda pair: pair[::-1], ATTENTION), (SOURCE, TARGET), TARGET.mask),
+        (jf.Chain(jf.GRU(3, 3), lambda h: h.x[..., 0]), SOURCE, SOURCE.mask),
+        (jf.GRU(3, 3, return_state=True), SOURCE, SOURCE.mask),
+        (
+            jf.Chain(jf.GRU(3, 3), lambda h: jf.Padded(h.x[:, ::2], (h.lengths + 1) // 2)),
+            SOURCE,
+            SOURCE.mask[:, ::2],
+        ),
+    ],
+)
+def test_the_mask_is_that_of_the_outputs_own_steps(model, x, mask):
+    first = lambda output: jax.tree.leaves(output)[0]
+    output = np.asarray(first(model(model.init(0), x)))
+    is_real = np.broadcast_to(mask, output.shape[:2])
+    y = np.where(is_real.reshape(is_real.shape + (1,) * (output.ndim - 2)), np.ones_like(output), 99)
+    loss = lambda a, b, weights=None: jf.mse(first(a), b, weights=weights)
+    run = jf.train(model, model.init(0), loss, jf.DataLoader((x, y), 4), jf.Descent(0.0), validation=(x, y))
+    assert_close(list(run.history.values()), [np.mean((output[is_real] - 1) ** 2)] * 2)
+
+
+def test_weights_count_once_in_a_loss_that_doesnt_divide_by_them():
+    weights, loss = np.arange(40.0), lambda a, b, weights: jnp.mean(weights[:, None] * (a - b) ** 2)
+    run = jf.train(LINE, LINE.init(0), loss, jf.DataLoader((X, Y, weights), 4), jf.Descent(0.0))
+    assert_close(run.history["loss"][0], loss(LINE(LINE.init(0), X), Y, weights))
+    with pytest.raises(ValueError, match="weights= of its own"):
+        fit(
+            LINE, functools.partial(jf.logitcrossentropy, weights=weights), (X, CLASSES), class_weights=[1, 2]
+        )
+
+
 def test_class_weights_understand_signs_and_another_axis():
     model, signs = jf.Dense(3, 1), 2 * Y[:, 1:] - 1
     terms = np.maximum(0, 1 - np.asarray(model(model.init(0), X)) * signs)
     found = fit(model, jf.hinge_loss, (X, signs), class_weights={-1: 3}).history["loss"][0]
     assert_close(found, np.average(terms, weights=2 - signs))
     turned, loss = jf.Chain(LINE, lambda y: y.swapaxes(1, 2)), functools.partial(jf.logitcrossentropy, axis=1)
-    data, options = (X.reshape(8, 5, 3), CLASSES.reshape(8, 5)), {"class_weights": [1, 3]}
-    expected = fit(jf.Chain(LINE), jf.logitcrossentropy, (X, CLASSES), **options)
-    assert_close(fit(turned, loss, data, **options).history, expected.history)
+    data, options = (
+        (X.reshape(8, 5, 3), CLASSES.reshape(8, 5)),
+        {"class_weights": [1, 3], "metrics": [jf.accuracy]},
+    )
+    expected = fit(jf.Chain(LINE), jf.logitcrossentropy, (X, CLASSES), validation=(X, CLASSES), **options)
+    assert_close(fit(turned, loss, data, validation=data, **options).history, expected.history)
 
 
 @pytest.mark.parametrize(

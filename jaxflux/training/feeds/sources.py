@@ -163,7 +163,13 @@ class Streamed(Feed):
         if isinstance(self.data, DataLoader):
             yield from map(self.reader.convert, self.data.batches(epoch, self.seed, position))
             return
-        for number, batch in itertools.islice(enumerate(self.data), position, None):
+        batches = enumerate(self.data)
+        if (skipped := sum(1 for _ in itertools.islice(batches, position))) < position:
+            raise ValueError(
+                f"the run stopped after {position} batches of an epoch, but this data has only {skipped}. "
+                "To go on with other data, pass run.params in place of the run"
+            )
+        for number, batch in batches:
             yield read(self.reader, batch, f"batch {number}")
 
 
