@@ -77,6 +77,17 @@ def to_dtype(array: Any, dtype: DTypeLike | None, keep_integers: bool) -> Any:
         raise ValueError(f"the value {largest} is too large for {target}: scale the data") from None
 
 
+def as_weights(weights: Any, dtype: DTypeLike) -> Any:
+    """`weights` in `dtype`. Their products with a loss's terms must not all round to 0."""
+    if isinstance(weights, np.ndarray) and is_float(weights) and weights.size:
+        limits = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype))
+        if 0 < (largest := weights.max()) < limits.tiny / limits.eps:
+            raise ValueError(
+                f"the weights are at most {largest}, too small for {limits.dtype}: scale them up"
+            )
+    return to_dtype(weights, dtype, False)
+
+
 def check_integers_fit(array: Any, dtype: DTypeLike) -> None:
     limits = np.iinfo(dtype)  # type: ignore[type-var]
     for value in (int(array.min()), int(array.max())) if array.size else ():

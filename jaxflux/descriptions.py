@@ -65,7 +65,19 @@ class Description(metaclass=_FrozenAfterInit):
         for name in ("__repr__", "__eq__", "__hash__"):
             if name not in vars(cls):
                 setattr(cls, name, getattr(cls, name))
-        if inspect.get_annotations(cls):
+        own, inherited = inspect.get_annotations(cls), getattr(cls, "__dataclass_fields__", {})
+        for name in vars(cls).keys() & inherited.keys() - own.keys():
+            if inherited[name] in dataclasses.fields(cls):  # type: ignore[arg-type]
+                raise TypeError(
+                    f"{cls.__name__}.{name} would have no effect, as the constructor sets that field. To "
+                    f"change its default, annotate it, as in `{name}: object = ...`"
+                )
+        takes_any = (
+            inspect.isfunction(cls.__init__) and inspect.getfullargspec(inspect.unwrap(cls.__init__)).varargs
+        )
+        if own and takes_any and "__init__" not in vars(cls):
+            _add_keywords(cls, list(own))
+        elif own:
             dataclasses.dataclass(cls, init="__init__" not in vars(cls), repr=False, eq=False, frozen=True)
             del cls.__setattr__, cls.__delattr__
 
@@ -136,6 +148,26 @@ class Description(metaclass=_FrozenAfterInit):
             if any(map(_computes, vars(cls).items())):
                 return False
         return False
+
+
+def _add_keywords(cls: Any, names: list[str]) -> None:
+    """For new fields over a constructor that takes any number of arguments, which no dataclass can extend."""
+    construct, arguments = cls.__init__, cls.arguments
+    defaults = {name: vars(cls)[name] for name in names if name in vars(cls)}
+
+    @functools.wraps(construct)
+    def with_keywords(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        kwargs = defaults | kwargs
+        if missing := [name for name in names if name not in kwargs]:
+            raise TypeError(f"{cls.__name__} needs the keyword argument {missing[0]}")
+        vars(self).update({name: kwargs.pop(name) for name in names if name not in parameters_of(construct)})
+        construct(self, *args, **kwargs)
+
+    def all_arguments(self: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = arguments(self)
+        return args, kwargs | {name: getattr(self, name) for name in names}
+
+    cls.__init__, cls.arguments = with_keywords, vars(cls).get("arguments", all_arguments)
 
 
 def _computes(member: tuple[str, Any]) -> bool:

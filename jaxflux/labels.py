@@ -102,6 +102,11 @@ def onecold(y: Any, labels: Iterable[Any] | None = None) -> Any:
     y = as_array(y)
     if not y.ndim:
         raise ValueError(f"onecold takes scores of shape (..., classes), but got the single number {y}")
+    if y.shape[-1] == 1 and labels is None:
+        raise ValueError(
+            f"scores of shape {y.shape} have one class, which would always win: for a single output, "
+            "compare it with a threshold, as in y[..., 0] > 0.5"
+        )
     require(lambda scores: scores == scores, y, None, "onecold can't rank scores with NaN, but got {}")
     classes = y.argmax(-1) if is_traced(y) else np.asarray(y).argmax(-1)
     if labels is None:

@@ -183,7 +183,7 @@ class Job(NamedTuple):
         return x * is_real, tuple(new)
 
     def judge(self, params, batch, training=False):
-        """The loss, with the new parameters and the batch's weight."""
+        """The loss, with the new parameters and the batch's share: its weight, or for a sum its rows."""
         (x, y), (output, params) = batch[:2], self.outputs(params, batch[0], training)
         weights = jnp.ones(output.shape[:-1], output.dtype)
         if len(batch) > 2:
@@ -192,7 +192,8 @@ class Job(NamedTuple):
             weights *= jnp.arange(STEPS) < x.lengths[:, None]
         if "class_weights" in self.options:
             weights *= jnp.array(self.options["class_weights"])[y]
-        return self.reference_loss(output, y, weights), (params, weights.sum())
+        is_sum = isinstance(self.loss, functools.partial)
+        return self.reference_loss(output, y, weights), (params, len(y) if is_sum else weights.sum())
 
     def train(self, params, epochs, seed):
         """The parameters, and each epoch's loss and validation loss."""

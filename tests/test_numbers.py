@@ -149,3 +149,28 @@ def test_changing_an_array_later_changes_nothing_whatever_its_address(form):
     options = {"epochs": 3, "validation": (X[:32], y), "callbacks": lambda run: y.__iadd__(1)}
     history = jf.train(LINE, LINE.init(0), jf.mse, form((X[:32], y)), jf.Descent(0.0), **options).history
     assert [len(set(values)) for values in history.values()] == [1, 1]
+
+
+def test_a_function_in_a_branch_gets_its_input_unrounded_in_bfloat16():
+    lookup = jf.Chain(lambda x: x[:, 0].astype(int), jf.Embedding(1000, 1))
+    model, x = jf.Parallel(jf.add, lookup, jf.Dense(1, 1, init=jf.zeros32)), np.float32([[301], [777]])
+    params = jf.bf16(model.init(0))
+    np.testing.assert_array_equal(model(params, x), params[0][1]["weight"][np.array([301, 777])])
+    shortcut = jf.SkipConnection(ONE, jf.add)
+    assert shortcut(jf.bf16(shortcut.init(0)), x).dtype == jnp.bfloat16
+
+
+def test_weights_that_would_all_round_to_nothing_are_refused():
+    weights = np.exp(-100 - np.arange(4.0))
+    with pytest.raises(ValueError, match="too small for float32"):
+        jf.mse(ZEROS, ZEROS, weights=weights)
+    with pytest.raises(ValueError, match="too small for float32"):
+        jf.train(ONE, ONE.init(0), jf.mse, (ZEROS, ZEROS, weights), jf.Descent())
+    assert jf.mse(ZEROS, ZEROS + 2, weights=weights * 1e20) == pytest.approx(4)
+
+
+def test_one_column_has_no_winner_and_padded_sequences_have_no_slices():
+    with pytest.raises(ValueError, match="one class"):
+        jf.onecold([[0.99], [0.01]])
+    with pytest.raises(TypeError, match="To take some rows"):
+        jf.pad_sequences([[1], [2, 3], [4]])[:2]

@@ -12,9 +12,15 @@ def is_one_batch(data: Any) -> bool:
     return data is None or isinstance(data, tuple | dict) or hasattr(data, "shape")
 
 
+def is_plain(data: Any, kind: Any) -> bool:
+    """Whether `data` is a `DataLoader` or a list, as `kind` says, and no subclass gives other batches."""
+    is_same = lambda name: getattr(type(data), name, None) is getattr(kind, name, None)
+    return isinstance(data, kind) and all(map(is_same, ("__iter__", "batches")))
+
+
 def is_at_hand(data: Any) -> bool:
     """Whether the arrays of `data` can be looked at without using any of it up."""
-    return is_one_batch(data) or isinstance(data, DataLoader | list)
+    return is_one_batch(data) or is_plain(data, DataLoader) or is_plain(data, list)
 
 
 def as_batch(batch: Any) -> Any:
@@ -32,7 +38,7 @@ def _holds_tensors(part: Any) -> bool:
 
 def whole_batches(data: Any) -> Iterable[Any]:
     """`data` as batches that are as large as possible, since order and batch size don't change a figure."""
-    if isinstance(data, DataLoader):
+    if is_plain(data, DataLoader):
         return [data.data]
     return [data] if is_one_batch(data) else map(as_batch, data)
 

@@ -9,6 +9,7 @@ from ..arrays import (
     Signature,
     Tree,
     as_array,
+    as_weights,
     count_rows,
     is_float,
     map_arrays,
@@ -66,7 +67,7 @@ class Pairs:
         if (mask := self._real_steps(x, y, mask, rows)) is not None:
             given = weights[0] if weights else mask
             weights = [aligned(given, mask) * aligned(mask, given)]
-        return y, *(to_dtype(w, self.dtype, False) for w in weights)
+        return y, *(as_weights(w, self.dtype) for w in weights)
 
     def check(self, batch: Any, name: str, rows: int | None = None) -> None:
         """Refuses bad values by their row, in a batch that is converted or `ready`."""

@@ -1,8 +1,11 @@
 """The `Layer` protocol."""
 
+import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
@@ -147,10 +150,21 @@ def _calls_forward(cls: type[Layer]) -> bool:
     """Whether the `apply` that a class inherits leads to its `forward`."""
     for base in cls.__mro__:
         if (apply := vars(base).get("apply")) is not None:
-            names = inspect.unwrap(apply).__code__.co_names
-            if "forward" in names or "super" not in names:
-                return "forward" in names
+            code = inspect.unwrap(apply).__code__
+            if (is_called := _reads(code, code.co_varnames[0], "forward")) or "super" not in code.co_names:
+                return is_called
     return False
+
+
+def _reads(code: CodeType, variable: str, attribute: str) -> bool:
+    """Whether the code, or a function inside it, holds `variable.attribute`."""
+    names = [step.argval for step in dis.get_instructions(code)]
+    # Newer Pythons load two variables in one instruction.
+    names = [name[-1] if isinstance(name, tuple) and name else name for name in names]
+    inner = (one for one in code.co_consts if isinstance(one, CodeType))
+    return (variable, attribute) in itertools.pairwise(names) or any(
+        _reads(one, variable, attribute) for one in inner
+    )
 
 
 class OnFloats(Layer):

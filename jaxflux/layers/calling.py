@@ -166,6 +166,8 @@ def _traced(apply: Apply, layer: Any, params: Tree, x: Any, training: bool, key:
         params = {**params, STATE: jax.lax.stop_gradient(state)}
     training = training and not isinstance(state, Frozen)
     moved: Any = [] if training and layer._computes and not is_builtin(layer) else None
+    # A user's `apply` may assign to the dicts that it gets, which are its caller's too.
+    own = params if is_builtin(layer) else jax.tree.map(lambda leaf: leaf, params)
     with (
         jax.default_matmul_precision("tensorfloat32") if widens else full_precision(),
         contextlib.nullcontext() if layer.traits.mixes_samples else jax.named_scope(ROWS_APART),
@@ -175,10 +177,10 @@ def _traced(apply: Apply, layer: Any, params: Tree, x: Any, training: bool, key:
             if is_float(x.x) and x.x.ndim == x.lengths.ndim + 1:
                 raise SizeError(layer, f"expects Padded (batch, time, features), but got shape {x.x.shape}")
             layer.check_steps(params, x.x)
-            y, new = apply(layer, params, x.x, training=training, key=key)
+            y, new = apply(layer, own, x.x, training=training, key=key)
             y = cleared(Padded(y, x.lengths))
         else:
-            y, new = apply(layer, params, x, training=training, key=key)
+            y, new = apply(layer, own, x, training=training, key=key)
     if moved and any(in_state(path) for path, _ in jax.tree.leaves_with_path(params)):  # noqa: SIM102
         if not _statistics_differ(params, new):
             raise TypeError(
@@ -202,6 +204,12 @@ def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
     shapes = jax.eval_shape(lambda *inputs: function(*inputs), *inputs)
     wide = function(*jax.tree.map(lambda a: widened(a) if is_float(a) else a, inputs))
     return jax.tree.map(lambda y, like: jnp.asarray(y, like.dtype), wide, shapes)
+
+
+def in_shortest_float(tree: Tree) -> Tree:
+    """`tree` with all its floats in the 16-bit format that one of them has, if any has."""
+    floats = (a.dtype for a in jax.tree.leaves(tree) if hasattr(a, "dtype") and is_float(a))
+    return tree if (short := next(filter(_is_short, floats), None)) is None else cast(tree, short)
 
 
 def _in_place_of(given: Tree, new: Tree, *, keeps_weights: bool) -> Tree:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from ..arrays import Tree, wide_dtype
 from ..descriptions import by_value
 from .base import Activation, Layer
-from .calling import in_float32
+from .calling import in_float32, in_shortest_float
 from .nesting import Container, Function, Name, as_layer, gather
 from .padded import Padded, over_steps, without_lengths
 from .sizes import SizeError
@@ -111,7 +111,8 @@ def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
     if are_whole and (owner.connection is multiply or (owner.connection is add and outputs[0].dtype == bool)):
         outputs = [a.astype(jnp.float32) for a in outputs]
     try:
-        return in_float32(owner.connection, *outputs)
+        # A shortcut's input may still be unrounded, where the branch beside it computes in 16 bits.
+        return in_float32(owner.connection, *in_shortest_float(outputs))
     except (TypeError, ValueError) as error:
         shapes = jax.tree.map(lambda output: list(output.shape), outputs)
         raise SizeError(owner, f"can't connect outputs of shapes {shapes}: {error}") from error
@@ -184,12 +185,10 @@ class Chain(_Series):
         return [(name, x) for name, c in children if not (isinstance(c, Function) and c.passes_on)][:1]
 
     def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
-        # Raw inputs, such as times or identifiers, reach the first layer unrounded in a 16-bit model.
-        dtype = None if dtype is None else wide_dtype(dtype)
         if isinstance(x, list) and self.traits.keeps_integers and isinstance(self[0], Layer):
             # The first layer may read a list in its own way, as EmbeddingBag does.
             self.check_values(x)
-            return self[0].convert(x, dtype)
+            return self[0].convert(x, None if dtype is None else wide_dtype(dtype))
         return super().convert(x, dtype)
 
     def split_activation(self) -> tuple[Layer, Activation | None]:

@@ -9,7 +9,7 @@ import jax
 
 from .. import kernels
 from ..activation_functions import OVER_FEATURES, identity, treats_steps_apart
-from ..arrays import Tree
+from ..arrays import Tree, wide_dtype
 from ..descriptions import as_code, by_value, is_builtin
 from ..trees import STATE
 from .base import Activation, Key, Layer
@@ -191,6 +191,10 @@ class Container(Layer):
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         """The children that get the values of `x` unchanged, each with its part of `x`."""
         return []
+
+    def convert(self, x: Any, dtype: Any) -> Any:
+        # Raw inputs, such as times or identifiers, reach the first layers unrounded in a 16-bit model.
+        return super().convert(x, None if dtype is None else wide_dtype(dtype))
 
     def check_values(self, x: Any) -> None:
         if self.traits.keeps_integers:

@@ -28,6 +28,10 @@ Axes = tuple[int, ...]
 full_batch = contextvars.ContextVar("full_batch", default=False)
 
 
+# Where a caller has set a list, each layer that moves its running statistics adds itself.
+tracking = contextvars.ContextVar[list[Any] | None]("tracking", default=None)
+
+
 def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, eps: float) -> jax.Array:
     return (x - jnp.broadcast_to(mean, x.shape)) * jnp.broadcast_to(jax.lax.rsqrt(variance + eps), x.shape)
 
@@ -108,6 +112,8 @@ class _TrackingNorm(_ChannelNorm):
                 x, axes, given, self.eps, affine, self.activation
             )
             if self.track_stats and training and not recalls:
+                if (listed := tracking.get()) is not None:
+                    listed.append(self)
                 unbiased = variance * (count / (count - 1))
                 params = {**params, STATE: self._tracked(params[STATE], mean, unbiased)}
         return y, params

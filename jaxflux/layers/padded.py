@@ -49,7 +49,9 @@ class Padded(NamedTuple):
         raise AttributeError(f"Padded has no {name!r}. {_NOT_AN_ARRAY}")
 
     def __getitem__(self, index: Any) -> Any:
-        return self._refuse() if isinstance(index, tuple) else tuple.__getitem__(self, index)
+        if not isinstance(index, int):
+            raise TypeError(f"{_NOT_AN_ARRAY}. To take some rows: jax.tree.map(lambda a: a[rows], padded)")
+        return tuple.__getitem__(self, index)
 
 
 def pad_sequences(sequences: Any) -> Padded:

@@ -87,11 +87,13 @@ class WeightNorm(Container):
 def remove_weight_norms(model: Layer, params: Tree) -> tuple[Layer, Tree]:
     """The model and the parameters that compute the same, with each `WeightNorm` replaced by its layer.
 
+    A subclass that computes something else stays.
+
     >>> model = jf.Chain(jf.WeightNorm(jf.Dense(2, 3)), jf.relu)
     >>> jf.remove_weight_norms(model, model.init(0))[0]
     Chain(Dense(2, 3), relu)
     """
-    if isinstance(model, WeightNorm):
+    if isinstance(model, WeightNorm) and type(model).apply is WeightNorm.apply:
         return remove_weight_norms(model.layer, model.reparametrize(params))
     children = model.children()
     plain = {name: remove_weight_norms(child, params[name]) for name, child in children.items()}

@@ -20,6 +20,7 @@ from .terms import (
     class_terms,
     epsilon,
     paired,
+    probabilities,
     require,
     times,
     times_log,
@@ -36,22 +37,6 @@ __all__ = [
     "logitbinarycrossentropy",
     "logitcrossentropy",
 ]
-
-_ROUNDING = 1e-6
-
-
-def _probabilities(prediction: Any, weights: Any, *, binary: bool = False) -> Any:
-    """Refuses concrete logits. Under a mask the padding may hold anything, so nothing is checked."""
-    prediction = as_array(prediction)
-    if weights is None:
-        ending, loss = ("sigmoid", "logitbinarycrossentropy") if binary else ("softmax", "logitcrossentropy")
-        require(
-            lambda p: ~((p < -_ROUNDING) | (binary & (p > 1 + _ROUNDING))),
-            prediction,
-            None,
-            f"this loss takes probabilities, but the prediction has {{}}: apply {ending}, or use {loss}",
-        )
-    return prediction
 
 
 @declares(CHANCES, CLASSES)
@@ -75,7 +60,7 @@ def crossentropy(
     def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return -times_log(y, p + epsilon(eps, p))
 
-    return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
+    return aggregate(*class_terms(term, probabilities(prediction, weights), target, weights, axis), agg)
 
 
 @declares(LOGITS, CLASSES)
@@ -108,7 +93,7 @@ def binarycrossentropy(
     >>> print(f"{jf.binarycrossentropy([0.5, 0.75], [False, True]):.4f}")
     0.4904
     """
-    p, y, weights = paired(_probabilities(prediction, weights, binary=True), target, weights, BINARY)
+    p, y, weights = paired(probabilities(prediction, weights, binary=True), target, weights, BINARY)
     eps = epsilon(eps, p)
     return aggregate(-times_log(y, p + eps) - times_log(1 - y, 1 - p + eps), weights, agg)
 
@@ -149,7 +134,7 @@ def kldivergence(
     def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return y * jnp.log(jnp.where(y == 0, 1, y)) - times_log(y, p + epsilon(eps, p))
 
-    return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
+    return aggregate(*class_terms(term, probabilities(prediction, weights), target, weights, axis), agg)
 
 
 def _focal(p: jax.Array, gamma: float) -> jax.Array:
@@ -181,7 +166,7 @@ def focal_loss(
     def term(p: jax.Array, y: jax.Array, axis: Axis) -> jax.Array:
         return y * _focal(p + epsilon(eps, p), gamma)
 
-    return aggregate(*class_terms(term, _probabilities(prediction, weights), target, weights, axis), agg)
+    return aggregate(*class_terms(term, probabilities(prediction, weights), target, weights, axis), agg)
 
 
 @declares(CHANCE, BINARY)
@@ -201,7 +186,7 @@ def binary_focal_loss(
     >>> print(f"{jf.binary_focal_loss([0.5], [1]):.4f}")
     0.1733
     """
-    p, y, weights = paired(_probabilities(prediction, weights, binary=True), target, weights, BINARY)
+    p, y, weights = paired(probabilities(prediction, weights, binary=True), target, weights, BINARY)
     p = p + epsilon(eps, p)
     return aggregate(_focal(y * p + (1 - y) * (1 - p), gamma), weights, agg)
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .terms import Aggregate, aggregate, paired
+from .terms import Aggregate, aggregate, paired, probabilities
 from .traits import BINARY, CHANCE, declares
 
 __all__ = ["dice_coeff_loss", "tversky_loss"]
@@ -22,7 +22,9 @@ def dice_coeff_loss(
     >>> float(jf.dice_coeff_loss([1, 1], [1, 0]))
     0.25
     """
-    prediction, target, weights = paired(prediction, target, weights, BINARY)
+    prediction, target, weights = paired(
+        probabilities(prediction, weights, binary=True), target, weights, BINARY
+    )
     shared = aggregate(target * prediction, weights, agg)
     return 1 - (2 * shared + smooth) / (aggregate(target**2 + prediction**2, weights, agg) + smooth)
 
@@ -38,7 +40,9 @@ def tversky_loss(
     >>> print(f"{jf.tversky_loss([1, 1], [1, 0], beta=0.5):.2f}")
     0.20
     """
-    prediction, target, weights = paired(prediction, target, weights, BINARY)
+    prediction, target, weights = paired(
+        probabilities(prediction, weights, binary=True), target, weights, BINARY
+    )
     shared = aggregate(target * prediction, weights, agg)
     false = beta * (1 - target) * prediction + (1 - beta) * target * (1 - prediction)
     return 1 - (shared + 1) / (shared + aggregate(false, weights, agg) + 1)

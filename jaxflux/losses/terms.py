@@ -13,7 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..arrays import as_array, to_dtype, wide_dtype
+from ..arrays import as_array, as_weights, wide_dtype
 from ..kernels import classes_outward
 from .traits import ANY, CLASSES, Labels
 
@@ -21,6 +21,7 @@ Aggregate = Callable[[jax.Array], jax.Array]
 Axis = int | tuple[int, ...]
 Shape = tuple[int, ...]
 
+_ROUNDING = 1e-6
 # Python's own `sum`, as a Flux user would write it, would reduce only the first axis.
 _SYNONYMS: dict[Any, Aggregate] = {sum: jnp.sum, max: jnp.max, min: jnp.min, np.mean: jnp.mean}
 
@@ -45,6 +46,20 @@ def require(valid: Callable[[Any], Any], values: Any, weights: Any, rule: str) -
         place = np.unravel_index(bad.argmax(), bad.shape)
         where = f" at index {', '.join(map(str, place))}" if place else ""
         raise ValueError(rule.format(f"{values[place]}{where}"))
+
+
+def probabilities(prediction: Any, weights: Any, *, binary: bool = False) -> Any:
+    """Refuses concrete logits. Under a mask the padding may hold anything, so nothing is checked."""
+    prediction = as_array(prediction)
+    if weights is None:
+        ending, loss = ("sigmoid", "logitbinarycrossentropy") if binary else ("softmax", "logitcrossentropy")
+        require(
+            lambda p: ~((p < -_ROUNDING) | (binary & (p > 1 + _ROUNDING))),
+            prediction,
+            None,
+            f"this loss takes probabilities, but the prediction has {{}}: apply {ending}, or use {loss}",
+        )
+    return prediction
 
 
 def nan_unless(valid: Any, values: jax.Array, weights: Any = None) -> jax.Array:
@@ -195,7 +210,7 @@ def aggregate(terms: jax.Array, weights: Any, agg: Aggregate) -> jax.Array:
     if weights is None:
         # XLA sums one long axis far faster than two, of which the last is short.
         return agg(terms.ravel() if agg in (jnp.mean, jnp.sum) else terms)
-    weights = jnp.asarray(to_dtype(weights, terms.dtype, False))
+    weights = jnp.asarray(as_weights(weights, terms.dtype))
     weighted = weights * jnp.where(weights != 0, terms, 0)
     if agg is not jnp.mean:
         return agg(weighted)

@@ -1,6 +1,7 @@
 """A function of `(prediction, target)` as a metric: what it is shown, and whether it is a mean."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,12 +60,28 @@ class Metric(Description, builtin=True):
         return self.measure(*self.shown(*arguments))
 
     def shown(self, output: Any, y: Any, weights: Any = None) -> tuple[Any, ...]:
-        """What the function gets. One that takes no weights is shown only what has weight."""
+        """What the function gets. One with no parameter `weights` is shown only what has weight."""
         output = output if self.activation is identity else activate(output, self.activation)
         if weights is None or "weights" in parameters_of(self.function) or scikit.is_scikits(self.function):
             return (output, y) if weights is None else (output, y, weights)
-        counted = np.asarray(weights) != 0
-        return jax.tree.map(lambda a: a[counted], (output, y))
+        counted = (weights := np.asarray(weights)) != 0
+        # A function that only passes its keywords on is spared a mere mask.
+        is_mask = self._keyword == "weights" and np.all(weights[counted] == 1)
+        return jax.tree.map(
+            lambda a: a[counted], (output, y) if is_mask or not self._keyword else (output, y, weights)
+        )
+
+    @functools.cached_property
+    def _keyword(self) -> str | None:
+        """The name under which the function takes weights, if it does."""
+        names = parameters_of(self.function)
+        takes_any = (
+            names
+            and inspect.signature(self.function).parameters[names[-1]].kind is inspect.Parameter.VAR_KEYWORD
+        )
+        return next(
+            (name for name in ("weights", "sample_weight") if name in names), "weights" if takes_any else None
+        )
 
     def measure(self, output: Any, y: Any, weights: Any = None) -> Any:
         if self.reading.axis != -1 and (
@@ -76,7 +93,9 @@ class Metric(Description, builtin=True):
         if scikit.is_scikits(self.function):
             return scikit.measure(self.function, self.reading, output, y, weights)
         with full_precision(), setting(current, (output, self.reading)):
-            return self.function(output, y) if weights is None else self.function(output, y, weights=weights)
+            return self.function(
+                output, y, **{} if weights is None else {self._keyword or "weights": weights}
+            )
 
     def is_mean(self, arguments: Signature, axis: int = 0) -> bool:
         """Whether the figure for several sets that are joined along an axis is the mean of theirs."""

@@ -41,7 +41,14 @@ def measure(function: Any, reading: Reading, output: Any, y: Any, weights: Any =
     # Before version 1.9, the log losses called their probabilities `y_pred`.
     wants_chances = wanted.startswith(("y_prob", "y_score")) or "log_loss" in plain.__name__
     truth, classes, chances, scores = _as_classes(reading, output, y, only_ranks=wanted == "y_score")
-    guess = scores if wanted == "pred_decision" else chances if wants_chances else classes
+    # Large logits all have the probability 1, and so lose their order. Only the top k read a score's value.
+    ranks = (
+        wanted == "y_score"
+        and "k" not in parameters
+        and scores.shape == truth.shape
+        and reading.kind not in (CHANCE, CHANCES)
+    )
+    guess = scores if wanted == "pred_decision" or ranks else chances if wants_chances else classes
     if guess.ndim > truth.ndim and "labels" in parameters and parameters["labels"].default is None:
         keywords["labels"] = np.arange(width)
     return function(truth, guess, **keywords)

@@ -1,14 +1,17 @@
 """A model as JSON data: the calls that build it, by their public names."""
 
 import dataclasses
+import enum
 import functools
+import inspect
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from .. import activation_functions, initialisers, layers, losses
 from ..arrays import checksum
-from ..descriptions import Description, public_name
+from ..descriptions import Description, by_value, public_name
 from ..layers import inspection
 from . import contents
 from .contents import Json
@@ -49,18 +52,34 @@ def encode(value: Any, tensors: dict[str, np.ndarray]) -> Json:
     if isinstance(value, functools.partial):
         return call("call", "partial", (value.func, *value.args), dict(sorted(value.keywords.items())))
     if isinstance(value, Description):
-        kind = "call" if public_name(type(value)) in _buildable() else "foreign"
-        return call(kind, type(value).__name__, *value.arguments())
+        if public_name(type(value)) in _buildable():
+            return call("call", type(value).__name__, *value.arguments())
+        # A user's defaults may be edited between saving and loading.
+        defaults = {name: encode(default, {}) for name, default in _defaults(value).items()}
+        return call("foreign", type(value).__name__, *value.arguments()) | {"defaults": defaults}
     if isinstance(value, dict):
         return call("foreign", "dict", (), {str(key): value[key] for key in sorted(value, key=str)})
     named = {"foreign": getattr(value, "__name__", type(value).__name__)}
     if isinstance(value, type):
         return named
+    if isinstance(value, slice | range | enum.Enum | complex | bytes | PurePath):
+        return named | {"values": str(value)}
+    if isinstance(value, set | frozenset):
+        return call("foreign", named["foreign"], sorted(value, key=str), {})
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUMm":
         return named | contents.encode(array, tensors, "model/array") | {"values": _fingerprint(array)}
     if dataclasses.is_dataclass(value):
         return call("foreign", named["foreign"], (), vars(value))
     return named
+
+
+def _defaults(layer: Description) -> dict[str, Any]:
+    """The fields that the constructor's arguments left at their defaults."""
+    given = inspect.signature(type(layer)).parameters.values()
+    is_default = lambda p: (
+        p.default is not p.empty and by_value(getattr(layer, p.name, p.empty)) == by_value(p.default)
+    )
+    return {p.name: p.default for p in given if is_default(p)}
 
 
 def _fingerprint(array: np.ndarray) -> str:
@@ -115,9 +134,19 @@ def _parts(call: Json) -> list[Json]:
     return [*call["args"], *call["kwargs"].values()]
 
 
+def _changed_defaults(saved: Json, given: Json) -> list[str]:
+    before, now = (call.get("defaults", {}) for call in (saved, given))
+    return [
+        f"{name}={_as_text(before[name])} to {_as_text(now[name])}"
+        for name in before
+        if name in now and not _same(before[name], now[name])
+    ]
+
+
 def _same(saved: Json, given: Json) -> bool:
     if _is_call(saved) and _is_call(given):
-        return _outline(saved) == _outline(given) and _same(_parts(saved), _parts(given))
+        is_alike = _outline(saved) == _outline(given) and _same(_parts(saved), _parts(given))
+        return is_alike and not _changed_defaults(saved, given)
     if isinstance(saved, list) and isinstance(given, list):
         return len(saved) == len(given) and all(map(_same, saved, given))
     if not all(isinstance(node, dict) and "foreign" in node for node in (saved, given)):
@@ -134,6 +163,8 @@ def difference(saved: Json, given: Json) -> str | None:
     if _same(saved, given):
         return None
     if _is_call(saved) and _is_call(given) and _outline(saved) == _outline(given):
+        if changed := _changed_defaults(saved, given):
+            return f"a default of {_title(saved)} has changed since the file was saved, from {changed[0]}"
         inner = next(pair for pair in zip(_parts(saved), _parts(given)) if not _same(*pair))
         if all(map(_is_call, inner)):
             return difference(*inner)

@@ -145,6 +145,9 @@ class _Proof:
         takes_rows, gives_rows = ([pair.axis is not None for pair in pairs] for pairs in (inputs, outputs))
         if not self.totals.keys().isdisjoint(one.inputs):
             return COMBINES if any(gives_rows) else self._follow_total(one)
+        if one.name == "custom_lin" and not any(takes_rows):
+            # A user's rule for a weight's gradient needn't be linear, so it must get the whole batch's.
+            return COMBINES
         if one.name in _LOOPS or not (any(takes_rows) or any(gives_rows)):
             return None
         if one.name == "random_bits":

@@ -200,7 +200,14 @@ def train_step(
         params = _as_parameters(params)
         parts = partition(signature(params), frozen)
         if parts.statistics and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
-            inspect_objective(lambda params, *_: objective(params, batch, key), parts, params, None)
+            # Another step over the same tree may be the one that keeps the statistics.
+            inspect_objective(
+                lambda params, *_: objective(params, batch, key),
+                parts,
+                params,
+                None,
+                may_drop_statistics=True,
+            )
         descend = Descend(Gradient(objective, parts), optimizer, parts)
         new, opt_state, outcome = descend.update(optimizer, parts.split(params), opt_state, batch, key)
         return parts.join(new), opt_state, outcome.figures["loss"]

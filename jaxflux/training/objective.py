@@ -12,7 +12,7 @@ from ..descriptions import Description, parameters_of
 from ..layers import Layer
 from ..layers.calling import inlined, setting
 from ..layers.facts import output_of, rows_are_independent
-from ..layers.normalisation import full_batch
+from ..layers.normalisation import full_batch, tracking
 from ..losses.traits import is_mean
 from ..traces.formulas import original
 from ..traces.graph import trace
@@ -63,7 +63,9 @@ def as_figure(value: Any) -> jax.Array:
     return jnp.asarray(value, wide_dtype(jnp.result_type(value)))
 
 
-def inspect_objective(objective: Objective, parts: Partition, params: Tree, batch: Any) -> Signature:
+def inspect_objective(
+    objective: Objective, parts: Partition, params: Tree, batch: Any, may_drop_statistics: bool = False
+) -> Signature:
     """The shapes of the figures that it reports. Refuses an entry that it would learn, but never could."""
     split = parts.split(signature(params).abstract())
     floats = [i for i, leaf in enumerate(split.statistics) if jnp.issubdtype(leaf.dtype, jnp.floating)]
@@ -78,8 +80,18 @@ def inspect_objective(objective: Objective, parts: Partition, params: Tree, batc
     def slopes(*args: Any) -> Any:
         return jax.grad(loss_of, has_aux=True)(*args) if floats else ([], loss_of(*args)[1])
 
-    with inlined(), setting(full_batch, True):
+    moved: list[Any] = []
+    with inlined(), setting(full_batch, True), setting(tracking, moved):
         graph, (_, (_, figures)) = trace(slopes, [split.statistics[i] for i in floats], split, batch)
+    unchanged = [
+        original(new) is given
+        for given, new in zip(graph.inputs, graph.outputs[len(floats) : 2 * len(floats)])
+    ]
+    if moved and floats and all(unchanged) and not may_drop_statistics:
+        raise ValueError(
+            f"the objective drops the new running statistics of {moved[0]}, which inference would then lack. "
+            "Return jf.Step(loss, params=params) with the parameters from apply, or use track_stats=False"
+        )
     paths = [path for path, _ in jax.tree.leaves_with_path(params)]
     for i, given, slope, new in zip(floats, graph.inputs, graph.outputs, graph.outputs[len(floats) :]):
         # Layers give their statistics no gradient, and an objective that keeps its own passes new ones on.

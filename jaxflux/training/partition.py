@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ..arrays import Signature, Tree, is_key
@@ -94,7 +95,7 @@ def as_floats(params: Tree) -> Tree:
 
 def partition(params: Signature, frozen: Any, model: Layer | None = None) -> Partition:
     """`frozen` holds positions, names, slices, or tuples that are paths of those."""
-    choices = [frozen] if isinstance(frozen, int | str | slice) else frozen
+    choices = [frozen] if isinstance(frozen, int | np.integer | str | slice) else frozen
     return _partition(params, tuple(one if isinstance(one, tuple) else (one,) for one in choices), model)
 
 
@@ -156,7 +157,7 @@ def _resolve(places: Tree, model: Layer | None, path: tuple[Any, ...]) -> Iterat
     entries = {_name(entry): node for (entry,), node in inside}
     # JAX sorts a dict's keys, so only the model knows the position of a named layer.
     ordered = list(children) or (list(entries) if isinstance(places, tuple | list) else [])
-    choice = path[0]
+    choice = int(path[0]) if isinstance(path[0], np.integer) else path[0]
     if isinstance(choice, slice | range):
         names = ordered[choice] if isinstance(choice, slice) else [ordered[position] for position in choice]
     elif isinstance(choice, int) and not isinstance(choice, bool) and -len(ordered) <= choice < len(ordered):

@@ -56,7 +56,7 @@ class Runner:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self.job, self.placement, self.marks = job, job.placement, marks_of(job)
-        self._callbacks, self._checkpoint = callbacks, checkpoint
+        self._callbacks, self._checkpoint, self._earlier = callbacks, checkpoint, earlier
         self._programs: dict[Any, Program] = {}
         self._batch = job.validation and job.validation.batch
         self._nan_metrics: set[str] = set()
@@ -75,6 +75,10 @@ class Runner:
 
     def current_run(self) -> Run:
         state, epoch, step, position, _ = self.at
+        earlier = self._earlier
+        if earlier and earlier.best_params is not None and (epoch, step) == (earlier.epoch, earlier.step):
+            # Nothing has been learnt that could take the place of its best parameters.
+            return earlier
         state = self.placement.local(state)
         has_best = state.best_params is not None and (
             self.job.members or np.isfinite(state.control["best_loss"])

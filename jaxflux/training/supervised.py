@@ -33,7 +33,7 @@ from .loop.control import Control
 from .objective import Forward, Supervised
 from .partition import partition
 from .validation import TrainingLoss, Validate, open_validation
-from .weighting import Reweighted, class_weights_for, mean_weight_if_uneven, weights_of
+from .weighting import Reweighted, class_weights_for, in_the_shape_for, mean_weight_if_uneven, weights_of
 
 
 def supervised_job(
@@ -74,6 +74,8 @@ def supervised_job(
     parts = partition(shapes, frozen, model)
 
     weights = None if class_weights is None else class_weights_for(class_weights, traits, output.shapes, feed)
+    if weights is not None and declared(loss).function is None:
+        weights = in_the_shape_for(loss, weights, output.shapes, batch.abstract()[1])
     is_weighted = weights is not None or len(feed.example) > 2
     if is_weighted and "weights" in getattr(loss, "keywords", ()):
         raise ValueError(

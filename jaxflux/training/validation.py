@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Tree, count_numbers, count_rows, signature, snapshot
-from ..data.batches import is_at_hand, is_one_batch, repeatable, whole_batches
+from ..data.batches import is_at_hand, is_one_batch, is_plain, repeatable, whole_batches
 from ..data.loader import DataLoader
 from ..data.pairs import Pairs
 from ..descriptions import Description, is_builtin
@@ -84,7 +84,7 @@ def open_validation(
 
     # Bad data is refused now, and not after the first epoch.
     batches = list(checked_batches(reader, whole_batches(data), _NAME)) if is_at_hand(data) else []
-    if not ((is_one_batch(data) or isinstance(data, DataLoader)) and fits(data, placement)):
+    if not ((is_one_batch(data) or is_plain(data, DataLoader)) and fits(data, placement)):
         return Validation(data, on_host)
     if count_numbers(reader.output(batches[0][0]).shapes) > NUMBERS_AT_ONCE:
         return Validation(data, on_host)

@@ -1,6 +1,5 @@
 """Weights: by class, from the `class_weights` argument, and across batches, so that small ones keep them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,6 +11,8 @@ from ..data.checks import check_labels
 from ..descriptions import Description
 from ..layers.padded import aligned
 from ..losses.traits import BINARY, CLASSES, SEQUENCES, SIGNS, LossTraits
+from ..traces.graph import trace
+from ..traces.work import work_of
 from .feeds.sources import Feed
 
 # Where batches' mean weights spread by less than this share, a batch's own weighted mean is biased by
@@ -25,6 +26,8 @@ class ClassWeights(Description, builtin=True):
     table: tuple[float, ...]
     form: str
     axis: int = -1
+    # Whether the weights of a single column of targets come as `(N,)`.
+    is_flat: bool = False
 
     def __call__(self, y: Any) -> jax.Array:
         table = jnp.array(self.table, wide_dtype(y.dtype) if is_float(y) else float)
@@ -34,7 +37,24 @@ class ClassWeights(Description, builtin=True):
             return table.at[y.astype(jnp.int32)].get(mode="clip")
         if self.form == "one_hot":
             return jnp.tensordot(jnp.clip(y, 0, 1).astype(table.dtype), table, (self.axis, 0))
-        return table[0] + (table[1] - table[0]) * jnp.clip(y, 0, 1)
+        return table[0] + (table[1] - table[0]) * jnp.clip(y[:, 0] if self.is_flat else y, 0, 1)
+
+
+def in_the_shape_for(loss: Any, weights: ClassWeights, output: Any, y: Any) -> ClassWeights:
+    """A user's loss on one column may be written for weights `(N,)` or `(N, 1)`. The other would broadcast
+    to `(N, N)`, which its trace shows."""
+    if weights.form != "binary" or y.shape[1:] != (1,):
+        return weights
+
+    def largest_array(weights: ClassWeights) -> float:
+        try:
+            return work_of(
+                trace(lambda output, y: loss(output, y, weights=weights(y)), output, y)[0]
+            ).largest_array
+        except Exception:  # It takes only the other shape, or fails again in training.
+            return np.inf
+
+    return min(weights, weights._with_fields(is_flat=True), key=largest_array)
 
 
 def weights_of(class_weights: ClassWeights | None, y: Any, weights: Any = None) -> Any:
@@ -50,11 +70,16 @@ def class_weights_for(given: Any, loss: LossTraits, output: Any, feed: Feed) -> 
     y, labels = feed.example[1], [-1, 1] if loss.labels is SIGNS else [0, 1]
     if loss.labels is SEQUENCES or not (hasattr(y, "shape") and hasattr(output, "shape")):
         raise ValueError("class_weights needs one class for each prediction: give each row a weight instead")
-    if loss.labels in (BINARY, SIGNS) or output.ndim < 2 or output.shape[loss.axis] == 1:
+    truths = [batch[1:] for batch in feed.preview()]
+    is_single = output.ndim < 2 or output.shape[loss.axis] == 1
+    if (
+        loss.labels in (BINARY, SIGNS)
+        or is_single
+        or (loss.labels is not CLASSES and _are_separate(truths, output.ndim, loss.axis))
+    ):
         form = "binary"
     else:
         form, labels = "one_hot" if y.ndim == output.ndim else "index", list(range(output.shape[loss.axis]))
-    truths = [batch[1:] for batch in feed.preview()]
     if loss.labels not in (BINARY, SIGNS, CLASSES):
         # The loss takes any numbers, or doesn't say.
         kind = loss._replace(labels=CLASSES if form == "index" else BINARY)
@@ -67,7 +92,9 @@ def class_weights_for(given: Any, loss: LossTraits, output: Any, feed: Feed) -> 
             )
         sizes = sum(_class_sizes(form, len(labels), loss.axis, *truth) for truth in truths)
         given = np.sum(sizes) / (len(labels) * np.maximum(sizes, 1))
-    elif isinstance(given, Mapping):
+    elif hasattr(given, "items"):
+        # A pandas Series goes by its index too.
+        given = dict(given.items())
         if unknown := [label for label in given if label not in labels]:
             raise ValueError(
                 f"class_weights names the class {unknown[0]!r}, but they go from {labels[0]} to {labels[-1]}"
@@ -79,6 +106,19 @@ def class_weights_for(given: Any, loss: LossTraits, output: Any, feed: Feed) -> 
             f"class_weights must be {len(labels)} numbers, none negative, but is {table.tolist()}"
         )
     return ClassWeights(tuple(table.tolist()), form, loss.axis)
+
+
+def _are_separate(truths: list[Any], rank: int, axis: int) -> bool:
+    """Whether each column is a yes or no of its own, as some row that counts is no choice of one class."""
+    for y, *weights in truths if truths[0][0].ndim == rank else ():
+        is_odd = abs(np.sum(np.asarray(y), axis) - 1) > 0.05
+        if np.any(
+            is_odd & aligned(np.asarray(weights[0]) != 0, is_odd)
+            if weights and weights[0].ndim < rank
+            else is_odd
+        ):
+            return True
+    return False
 
 
 def _class_sizes(form: str, count: int, axis: int, y: Any, weights: Any = None) -> np.ndarray:

@@ -194,3 +194,82 @@ def test_small_weights_and_windows_in_the_padding():
     for pool in jf.MaxPool((2,), pad=(2, 0)), jf.MaxPool((2,), pad=(0, 2)):
         with pytest.raises(jf.SizeError, match="wholly in the padding"):
             pool({}, np.ones((1, 4, 1)))
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatch": 1000}])
+@pytest.mark.filterwarnings("ignore:microbatch")
+def test_a_rule_for_a_weight_s_gradient_gets_that_of_the_whole_batch(options):
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -1e-4, 1e-4),))
+    forward = lambda self, p, x: jf.Dense.forward(self, {**p, "weight": clipped(p["weight"])}, x)
+    model = jf.Chain(jf.Dense(64, 64, jf.tanh), subclass_of(jf.Dense(64, 64), forward=forward))
+    x, y = np.random.default_rng(0).normal(size=(2, 6000, 64)).astype("f")
+    run = jf.train(model, params := model.init(0), jf.mse, (x, y), jf.Descent(1.0), **options)
+    expected = jax.grad(lambda p: jnp.mean((model(p, x) - y) ** 2))(params)[1]["weight"]
+    np.testing.assert_allclose(params[1]["weight"] - run.params[1]["weight"], expected, atol=1e-6)
+
+
+def test_a_field_that_is_assigned_without_an_annotation_is_refused():
+    with pytest.raises(TypeError, match="momentum would have no effect"):
+        subclass_of(jf.BatchNorm(2), momentum=0.5)
+    assert (
+        type("Fast", (jf.BatchNorm,), {"momentum": 0.5, "__annotations__": {"momentum": float}})(2).momentum
+        == 0.5
+    )
+
+
+@pytest.mark.parametrize(
+    "layer", [jf.LayerNorm(3), jf.Scale(3), jf.Chain(jf.relu), jf.Parallel(jf.add, jf.tanh)]
+)
+def test_a_subclass_adds_a_field_to_any_constructor(layer):
+    class Gained(type(layer)):
+        gain: float = 2.0
+
+        def apply(self, params, x, *, training=False, key=None):
+            return self.gain * super().apply(params, x)[0], params
+
+    args, params = layer.arguments()[0], layer.init(0)
+    assert_close(
+        [Gained(*args)(params, X), Gained(*args, gain=3)(params, X)], [n * layer(params, X) for n in (2, 3)]
+    )
+    assert repr(Gained(*args, gain=3)).endswith("gain=3)") and Gained(*args, gain=3) != Gained(*args)
+
+
+def test_apply_may_assign_to_its_parameters_and_the_caller_s_stay_as_they_were():
+    class Block(jf.Layer):
+        def setup(self, key, x):
+            return {"norm": jf.BatchNorm(3).init(key)}
+
+        def apply(self, params, x, *, training=False, key=None):
+            y, params["norm"] = jf.BatchNorm(3).apply(params["norm"], x, training=training)
+            return y, params
+
+    _, new = Block().apply(params := Block().init(0), X, training=True)
+    assert_close(new["norm"]["state"]["mean"], 0.1 * X.mean(0))
+    assert_identical(params, Block().init(0))
+
+
+def test_a_weight_norm_that_computes_something_else_is_not_removed():
+    doubled = lambda self, p, x, **_: (2 * jf.WeightNorm.apply(self, p, x)[0], p)
+    model = jf.Chain(subclass_of(jf.WeightNorm(jf.Dense(3, 2)), apply=doubled))
+    plain, params = jf.remove_weight_norms(model, model.init(0))
+    assert_close(plain(params, X), model(model.init(0), X))
+
+
+def test_loading_refuses_another_slice_or_an_edited_default(tmp_path):
+    def columns(default):
+        class Columns(jf.Layer):
+            which: object = default
+
+        return Columns
+
+    first, second = columns((0, 1)), columns((1, 2))
+    for saved, other in (
+        (first(slice(1)), first(slice(3))),
+        (first(), second()),
+        (first(range(1)), first(range(2))),
+    ):
+        jf.save(tmp_path / "model", saved, {})
+        assert jf.load(tmp_path / "model", saved)[0] is saved
+        with pytest.raises(ValueError, match="doesn't fit the model"):
+            jf.load(tmp_path / "model", other)

@@ -202,3 +202,23 @@ def test_a_steady_gradient_and_a_negative_loss():
     assert -1200 < run.params < -0.4
     flat = jf.minimize(lambda p, *_: 0 * p - 1, 0.0, jf.Descent(), epochs=6, plateau=jf.Plateau(0.5, 2))
     assert flat.history["rate_scale"].tolist() == [1, 1, 1, 0.5, 0.5, 0.25]
+
+
+def test_a_call_that_learns_nothing_keeps_the_best_parameters(tmp_path):
+    run = fit(None, jf.Adam(0.5), 9, validation=(X, 1 - Y), patience=3, checkpoint=tmp_path / "run")
+    fit(run, jf.Adam(0.5), 0, checkpoint=tmp_path / "run")
+    assert_identical(jf.load(tmp_path / "run")[1].best_params, run.best_params)
+
+
+def test_minimize_refuses_an_objective_that_drops_all_statistics():
+    model = jf.BatchNorm(3)
+    objective = lambda params, x, key: jf.mse(model.apply(params, x, training=True)[0], x)
+    with pytest.raises(ValueError, match="drops the new running statistics of BatchNorm"):
+        jf.minimize(objective, model.init(0), jf.Adam(), X)
+
+
+def test_numpy_s_integers_freeze_named_layers():
+    model = jf.Chain(b=jf.Dense(3, 3), a=jf.Dense(3, 3))
+    run = jf.train(model, model.init(0), jf.mse, (X, X), jf.Adam(), frozen=np.arange(1))
+    assert_identical(run.params["b"], model.init(0)["b"])
+    assert run.params["a"]["bias"].any()

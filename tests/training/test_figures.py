@@ -210,3 +210,43 @@ def test_a_mean_is_validated_in_bounded_memory():
     """
     # All the logits together would take 1.6 GB.
     assert int(output_of(start_python(code))) < 1e6
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda y_true, y_pred, sample_weight=None: scikit.mean_absolute_error(
+            y_true, y_pred, sample_weight=sample_weight
+        ),
+        lambda *args, **options: jf.mae(*args, **options),
+    ],
+)
+def test_a_metric_gets_weights_under_whichever_name_it_takes(metric):
+    model, weights = jf.Dense(3, Y.shape[1]), np.arange(len(X)) % 4
+    expected = np.average(np.abs(model(model.init(0), X) - Y).mean(1), weights=weights)
+    np.testing.assert_allclose(
+        by_each_route(model, model.init(0), jf.mse, (X, Y, weights), metric), expected, rtol=1e-5
+    )
+
+
+def test_large_logits_keep_their_order_for_a_ranking():
+    model, data = (
+        jf.Dense(1, 1, init=jf.ones32),
+        (np.float32([[40], [42], [-50]]), np.float32([[0], [1], [0]])),
+    )
+    assert by_each_route(model, model.init(0), jf.logitbinarycrossentropy, data, scikit.roc_auc_score) == [
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("kind", [jf.DataLoader, list])
+def test_a_subclass_s_own_batches_are_the_ones_that_count(kind):
+    class Halved(kind):
+        def __iter__(self):
+            return ((x / 2, y) for x, y in super().__iter__())
+
+    model, data = jf.Dense(3, Y.shape[1]), Halved([(X, Y)]) if kind is list else Halved((X, Y), 8)
+    run = jf.train(model, model.init(0), jf.mse, data, jf.Descent(0.0))
+    figures = [run.history["loss"][0], *by_each_route(model, model.init(0), jf.mse, data, jf.mse)]
+    np.testing.assert_allclose(figures, np.mean((model(model.init(0), X / 2) - Y) ** 2), rtol=1e-5)

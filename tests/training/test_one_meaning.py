@@ -1,9 +1,10 @@
 """Every entry point, under every plan, against a reference in plain JAX, on jobs drawn from a seed.
 
-`JAXFLUX_DRAWS=300` draws more of them.
+`JAXFLUX_DRAWS=300` draws more of them, and tries every plan on each.
 """
 
 import contextlib
+import functools
 import os
 
 import jax
@@ -34,6 +35,12 @@ def job(seed):
         yield job
 
 
+def plans_for(seed):
+    """Compiling is slow, so by default a job gets half of the plans, and the next of its kind the rest."""
+    plans = list(PLANS.items())
+    return plans if "JAXFLUX_DRAWS" in os.environ else plans[(seed + seed // 6) % 2 :: 2]
+
+
 def check(job, actual, expected):
     assert_close(actual, expected, 1e-9 if job.dtype == np.float64 else 2e-4)
 
@@ -43,7 +50,7 @@ def test_train_predict_and_evaluate(job, seed):
     start, x = job.init(seed), job.whole[0]
     params, history = job.train(start, 2, seed)
     unweighted = job._replace(options={})
-    for name, plan in PLANS.items():
+    for name, plan in plans_for(seed):
         print("the plan:", name)
         with plan():
             arguments = job.loss, job.batches, job.optimizer
@@ -62,7 +69,7 @@ def test_train_many(job, seed):
     expected = [job.train(job.init(member), 2, member) for member in (3, 4)]
     options = {"epochs": 2, "validation": job.whole, **job.options}
     options |= {"compute_dtype": job.dtype} if job.dtype == np.float64 else {}
-    for name, plan in PLANS.items():
+    for name, plan in plans_for(seed):
         print("the plan:", name)
         with plan():
             runs = jf.train_many(job.model, job.loss, job.batches, job.optimizer, seeds=[3, 4], **options)
@@ -81,10 +88,11 @@ def test_minimize(job, seed):
             weights = x.mask if weights is None else x.mask * weights[:, None]
         if weights is None:
             return jf.Step(job.loss(output, y), new)
-        return jf.Step(job.loss(output, y, weights=weights), new, weight=weights.sum())
+        share = None if isinstance(job.loss, functools.partial) else weights.sum()
+        return jf.Step(job.loss(output, y, weights=weights), new, weight=share)
 
     params, history = job.train(job.init(seed), 2, seed)
-    for name, plan in PLANS.items():
+    for name, plan in plans_for(seed):
         print("the plan:", name)
         with plan():
             options = {"epochs": 2, "seed": seed, "frozen": frozen}

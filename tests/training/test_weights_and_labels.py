@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from drawn_jobs import Stream
 from training_kit import CLASSES, LINE, X, Y, assert_close
@@ -163,3 +164,34 @@ def test_a_batchnorm_that_could_never_train_is_refused():
             call()
     assert fit(model, jf.mse, jf.DataLoader((X, Y)), frozen=[0]).step == 40
     assert fit(model, jf.mse, iter([(X[:1], Y[:1]), (X, Y)])).step == 2
+
+
+def test_a_series_of_class_weights_goes_by_its_index():
+    model, weights = jf.Dense(1, 2), pd.Series({1: 9.0, 0: 1.0})
+    found, expected = (
+        fit(model, jf.logitcrossentropy, (np.ones((200, 1)), RARE), class_weights=given).params
+        for given in (weights, [1, 9])
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("columns", "loss"),
+    [
+        (2, lambda z, y, weights: jf.logitbinarycrossentropy(z, y, weights=weights)),
+        (1, lambda z, y, weights: ((jf.softplus(z) - y * z)[:, 0] * weights).sum() / weights.sum()),
+        (1, lambda z, y, weights: ((jf.softplus(z) - y * z) * weights).sum() / weights.sum()),
+    ],
+)
+def test_a_loss_of_one_s_own_gets_class_weights_in_its_own_shape(columns, loss):
+    model, y = jf.Dense(3, columns), np.float32(X[:, :columns] > 0.3)
+    z = np.asarray(model(model.init(0), X))
+    with jax.numpy_rank_promotion("allow"):
+        found = fit(model, loss, (X, y), class_weights=[1, 4]).history["loss"][0]
+    assert found == pytest.approx(np.average(np.logaddexp(0, z) - y * z, weights=1 + 3 * y), rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", [jf.dice_coeff_loss, jf.tversky_loss])
+def test_losses_of_overlap_refuse_logits(loss):
+    with pytest.raises(ValueError, match="takes probabilities"):
+        loss([-2.0, 3.0], [0, 1])

@@ -23,7 +23,7 @@ class Shared(Description, builtin=True):
     cores: int
 
     def __call__(self, params: Any, batch: tuple[Any, ...], key: jax.Array) -> Any:
-        if signature(batch).rows is None:
+        if signature(batch).rows in (None, 1):
             return self.gradient(params, batch, key)
         shared, window = own_share(batch, self.cores)
         if not self.gradient.may_cut(shared, window.size):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ...arrays import Tree, as_array, map_arrays, signature, snapshot, to_dtype
-from ...data.batches import Peekable, as_batch, is_one_batch
+from ...data.batches import Peekable, as_batch, is_one_batch, is_plain
 from ...data.checks import check_finite
 from ...data.loader import DataLoader
 from ...runtime.placement import Placement
@@ -34,11 +34,11 @@ class AnyBatch:
 
 def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int, seed: Any) -> Feed:
     """Several seeds give each its own order."""
-    if isinstance(data, DataLoader):
+    if is_plain(data, DataLoader):
         return _open_loader(data, reader, placement, seed)
     if is_one_batch(data):
         return _one_batch(read(reader, data, "the data"), placement)
-    if isinstance(data, list) and data and fits(data, placement):
+    if is_plain(data, list) and data and fits(data, placement):
         batches = [read(reader, as_batch(batch), f"batch {number}") for number, batch in enumerate(data)]
         return _open_list(batches, placement)
     if isinstance(data, Iterator) and epochs > 1:
