@@ -34,7 +34,7 @@ def own_loops() -> Iterator[Comparison]:
         job = NAMED[name]
         x, y = job.data()
         batches = jax.device_put(cut(job, x, y)[:15]) * (100 // min(15, len(cut(job, x, y))))
-        net = in_linen.Net(job.model)
+        net = in_linen.Net(job)
         ours = _loop(job.model, job.model.init(0), LOSSES[job.loss], batches)
         theirs = _loop(net.apply, net.init(jax.random.key(0), x[:1]), LOSSES[job.loss], batches)
         yield f"own jit(grad) loop, {name}, {len(batches)} steps", ours, "Linen", theirs
@@ -55,7 +55,7 @@ def _loop(apply: Any, params: Any, loss: Any, batches: list[Any]) -> Call:
 def models() -> Iterator[Comparison]:
     for name, many in ("tiny_mlp", 10**6), ("mlp_mini", 10**6), ("lenet", 10**4):
         job, key = NAMED[name], jax.random.key(0)
-        net, x = in_linen.Net(job.model), np.random.default_rng(0).random((many, *job.sample), np.float32)
+        net, x = in_linen.Net(job), np.random.default_rng(0).random((many, *job.sample), np.float32)
         init = functools.partial(net.init, key, x[:1])
         yield f"init, {name}", functools.partial(job.model.init, 0), "Linen", init
         params, jitted = job.model.init(0), functools.partial(jax.jit(net.apply), init())

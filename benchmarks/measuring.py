@@ -12,17 +12,22 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import cpuinfo
 import jax
 import numpy as np
+import psutil
 
 from . import sweep
 from .frameworks import FRAMEWORKS
 from .frameworks.ours import LOSSES
+from .real_models import REAL
+from .structure import parts_of
 from .workloads import NAMED, Workload
 
 Result = dict[str, Any]
+JOBS = NAMED | REAL
 
 # A warm job is repeated until it has taken this long, and the median counts.
 _REPEAT_SECONDS, _MOST_REPEATS = 1.0, 25
@@ -30,7 +35,7 @@ _JUDGED_ROWS = 1000
 
 
 def find(name: str) -> Workload:
-    return NAMED[name] if name in NAMED else sweep.workload(name)
+    return JOBS[name] if name in JOBS else sweep.workload(name)
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -47,8 +52,11 @@ def median_seconds(function: Callable[[], Any], before: Callable[[], Any] = lamb
     return statistics.median(times)
 
 
-def in_new_process(function: Callable[..., Any], device: str, *args: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+def in_new_process(function: Callable[..., Any], device: str, *args: Any, **environment: str) -> Any:
+    with (
+        mock.patch.dict(os.environ, environment),
+        concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
         return pool.submit(_on_device, device, function, *args).result()
 
 
@@ -60,16 +68,22 @@ def _on_device(device: str, function: Callable[..., Any], *args: Any) -> Any:
 
 def measure(framework: str, names: list[str], device: str) -> list[Result]:
     """`cold` is from building the model to the end of its first epoch, and `warm` a whole job after that."""
-    module, options = FRAMEWORKS[framework]
+    module, options, _, uses_jax = FRAMEWORKS[framework]
+    jobs = [find(name) for name in names]
+    for job in jobs:
+        parts_of(job.model, job.sample)
+    # JAX has described the jobs by now, and its memory isn't counted against a library that doesn't use it.
+    not_its_own = 0 if uses_jax else psutil.Process().memory_info().rss
     try:
         prepare = importlib.import_module(f".frameworks.{module}", __package__).prepare
     except Exception as error:
         return [{"job": name, "framework": framework, "error": f"won't import: {error!r}"} for name in names]
     results = []
-    for name in names:
-        result: Result = {"job": name, "framework": framework}
+    for job in jobs:
+        result: Result = {"job": job.name, "framework": framework}
         try:
-            result |= _time(find(name), lambda *args: prepare(*args, device, **options))
+            result |= _time(job, lambda *args: prepare(*args, device, **options))
+            result["peak_bytes"] -= not_its_own
         except Exception as error:
             result["error"] = f"failed: {error!r}"[:300]
         results.append(result)

@@ -9,12 +9,15 @@ import tyro
 
 from . import report, sweep
 from .frameworks import FRAMEWORKS
-from .measuring import describe_machine, in_new_process, measure
+from .measuring import JOBS, describe_machine, in_new_process, measure
+from .real_models import REAL
 from .workloads import NAMED
+
+_GROUPS = {"articles": list(NAMED), "real": list(REAL)}
 
 
 def main(
-    jobs: tuple[str, ...] = tuple(NAMED),
+    jobs: tuple[str, ...] = tuple(_GROUPS),
     frameworks: tuple[str, ...] = tuple(FRAMEWORKS),
     sweep_draws: int = 0,
     seed: int = 0,
@@ -24,16 +27,17 @@ def main(
     """Prints a table, and writes it with a chart and all figures as JSON.
 
     Args:
-        jobs: The named jobs to time.
+        jobs: The named jobs to time, or the groups `articles` and `real`.
         frameworks: The libraries to time.
         sweep_draws: In place of the named jobs, draw so many models from each family.
         seed: Where the sweep's sizes come from.
         device: Where every library runs.
         out: The folder for the results.
     """
-    if unknown := (set(jobs) - set(NAMED)) | (set(frameworks) - set(FRAMEWORKS)):
+    jobs = tuple(job for name in jobs for job in _GROUPS.get(name, [name]))
+    if unknown := (set(jobs) - set(JOBS)) | (set(frameworks) - set(FRAMEWORKS)):
         sys.exit(
-            f"unknown: {sorted(unknown)}. The jobs are {list(NAMED)}, and the frameworks {list(FRAMEWORKS)}"
+            f"unknown: {sorted(unknown)}. The jobs are {list(JOBS)}, and the frameworks {list(FRAMEWORKS)}"
         )
     machine = in_new_process(describe_machine, device)
     # A named job gets a new process, so that its cold start and its peak memory are its own.
@@ -43,7 +47,8 @@ def main(
     for names in groups:
         for framework in frameworks:
             print(f"{framework}: {names[0] if len(names) == 1 else 'the sweep'}", file=sys.stderr, flush=True)
-            results += in_new_process(measure, device, framework, names, device)
+            environment = FRAMEWORKS[framework].environment
+            results += in_new_process(measure, device, framework, names, device, **environment)
             (out / "results.json").write_text(json.dumps({"machine": machine, "results": results}, indent=1))
     text = report.tables(machine, results, details=not sweep_draws)
     (out / "results.md").write_text(text)

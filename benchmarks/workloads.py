@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 import jaxflux as jf
 
-Shape = tuple[int, ...]
+from .structure import Part, Shape, parts_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,36 +35,39 @@ class Workload:
     def steps(self) -> int:
         return self.epochs * math.ceil(self.rows / self.batch_size)
 
-    def layers(self) -> Iterator[tuple[Any, Shape, Shape]]:
-        """Each layer, with the shapes of one sample before and after it."""
-        shape = self.sample
-        for layer in self.model:
-            after = jf.outputsize(layer, (2, *shape))[1:]
-            yield layer, shape, after
-            shape = after
+    @property
+    def parts(self) -> list[Part]:
+        return parts_of(self.model, self.sample)
+
+    @property
+    def convolves(self) -> bool:
+        return isinstance(self.model[0], jf.Conv | jf.ConvTranspose)
 
     @property
     def flops_per_row(self) -> int:
         """The matrix products' arithmetic in a training step. The first layer needs no input gradient."""
-        products = [_multiplications(*entry) for entry in self.layers()]
+        products = [_multiplications(part.layer, part.before, part.after) for part in self.parts]
         return 2 * (3 * sum(products) - products[0])
 
     def first_weights(self) -> dict[int, np.ndarray]:
-        """The `(in, out)` weight that each Dense layer starts from in every library, by position."""
+        """The `(in, out)` weight that each Dense layer starts from in every library, by its number."""
         rng, weights = np.random.default_rng(1), {}
-        for position, layer in enumerate(self.model):
+        for number, _, layer, _, _ in self.parts:
             if isinstance(layer, jf.Dense):
                 shape: Any = layer.in_features, layer.out_features
-                weights[position] = (2 * rng.random(shape, np.float32) - 1) * math.sqrt(6 / sum(shape))
+                weights[number] = (2 * rng.random(shape, np.float32) - 1) * math.sqrt(6 / sum(shape))
         return weights
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         """Random inputs with targets that can be learnt, so that a peer's loss shows whether it trained."""
         rng = np.random.default_rng(0)
-        outputs = jf.outputsize(self.model, (2, *self.sample))[-1]
+        *steps, outputs = self.parts[-1].after
         if self.loss != "crossentropy":
             x = rng.standard_normal((self.rows, *self.sample), np.float32)
             return x, 0.5 + 0.4 * np.sin(x @ rng.standard_normal((x.shape[1], outputs), np.float32))
+        if steps:
+            x = rng.integers(0, self.tokens, (self.rows, *steps), np.int32)
+            return x, (x + 1) % outputs
         classes = rng.integers(0, outputs, self.rows, np.int32)
         if self.tokens:
             return rng.integers(

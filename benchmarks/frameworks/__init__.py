@@ -5,21 +5,32 @@ Its `prepare(job, x, y, device)` puts the data on the device, and gives a `Train
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..workloads import Workload
 
-# The name in the table, and the module with any arguments of its `prepare`.
-FRAMEWORKS: dict[str, tuple[str, dict[str, Any]]] = {
-    "jaxflux": ("ours", {}),
-    "pytorch": ("in_torch", {}),
-    "torch.compile": ("in_torch", {"compiled": True}),
-    "keras": ("in_keras", {}),
-    "linen": ("in_linen", {}),
-    "nnx": ("in_nnx", {}),
-    "equinox": ("in_equinox", {}),
+
+class Framework(NamedTuple):
+    """The module, any arguments of its `prepare`, and the environment of its process."""
+
+    module: str
+    options: dict[str, Any] = {}
+    environment: dict[str, str] = {}
+    uses_jax: bool = True
+
+
+# Freed memory stays mapped. Otherwise PyTorch gets fresh pages at every step, and is up to 3 times as slow.
+_KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+FRAMEWORKS = {
+    "jaxflux": Framework("ours"),
+    "pytorch": Framework("in_torch", {}, _KEEP_MEMORY, uses_jax=False),
+    "torch.compile": Framework("in_torch", {"compiled": True}, _KEEP_MEMORY, uses_jax=False),
+    "keras": Framework("in_keras"),
+    "linen": Framework("in_linen"),
+    "nnx": Framework("in_nnx"),
+    "equinox": Framework("in_equinox"),
 }
 
 

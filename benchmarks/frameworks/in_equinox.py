@@ -9,9 +9,10 @@ import numpy as np
 
 import jaxflux as jf
 
-from ..workloads import Shape, Workload
+from ..structure import Part, Shape, forward
+from ..workloads import Workload
 from . import Trainer
-from .jax_loop import loss_of, optimizer_of, trainer
+from .jax_loop import causal_mask, loss_of, optimizer_of, trainer
 
 
 def _build(layer: Any, before: Shape, key: jax.Array) -> Any:
@@ -22,11 +23,16 @@ def _build(layer: Any, before: Shape, key: jax.Array) -> Any:
         case jf.Conv() | jf.ConvTranspose():
             kind = eqx.nn.Conv if isinstance(layer, jf.Conv) else eqx.nn.ConvTranspose
             sizes = len(layer.kernel), size, layer.out_channels, layer.kernel, layer.stride, layer.pad
-            return _glorot(kind(*sizes, groups=layer.groups, key=key), key)
+            options = {"dilation": layer.dilation, "groups": layer.groups, "use_bias": layer.bias}
+            return _glorot(kind(*sizes, **options, key=key), key)
         case jf.MaxPool():
             return eqx.nn.MaxPool2d(layer.window, layer.stride or layer.window)
         case jf.BatchNorm():
             return eqx.nn.BatchNorm(size, "batch", momentum=0.9, mode="batch")
+        case jf.LayerNorm():
+            return eqx.nn.LayerNorm(size)
+        case jf.Dropout():
+            return eqx.nn.Dropout(layer.p)
         case jf.LSTM() | jf.GRU():
             return (eqx.nn.LSTMCell if isinstance(layer, jf.LSTM) else eqx.nn.GRUCell)(
                 size, layer.out_features, key=key
@@ -40,10 +46,10 @@ def _build(layer: Any, before: Shape, key: jax.Array) -> Any:
 
 def _glorot(module: Any, key: jax.Array) -> Any:
     weight = jax.nn.initializers.glorot_uniform(1, 0)(key, module.weight.shape)
-    return eqx.tree_at(lambda m: (m.weight, m.bias), module, (weight, jnp.zeros_like(module.bias)))
+    return eqx.tree_at(lambda m: m.weight, jax.tree.map(jnp.zeros_like, module), weight)
 
 
-def _apply(layer: Any, module: Any, x: jax.Array, statistics: Any) -> tuple[jax.Array, Any]:
+def _apply(layer: Any, module: Any, x: jax.Array, statistics: Any, key: Any) -> tuple[jax.Array, Any]:
     match layer:
         case jf.BatchNorm():
             x, statistics = module(x, statistics)
@@ -53,7 +59,13 @@ def _apply(layer: Any, module: Any, x: jax.Array, statistics: Any) -> tuple[jax.
         case jf.GRU():
             x = jax.lax.scan(lambda state, x: (module(x, state),) * 2, jnp.zeros(module.hidden_size), x)[1]
         case jf.MultiHeadAttention():
-            x = module(x, x, x)
+            x = module(x, x, x, causal_mask(layer, len(x)))
+        case jf.Dropout():
+            x = module(x, key=key)
+        case jf.GlobalMeanPool():
+            x = x.mean(range(1, x.ndim))
+        case jf.Dense() | jf.LayerNorm() if x.ndim > 1:
+            x = jax.vmap(module)(x)
         case jf.Embedding():
             x = jax.vmap(module)(x)
         case _:
@@ -62,37 +74,42 @@ def _apply(layer: Any, module: Any, x: jax.Array, statistics: Any) -> tuple[jax.
 
 
 def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer:
-    layers, optimizer = list(job.layers()), optimizer_of(job)
-    first = lambda x: np.moveaxis(x, -1, 1) if isinstance(job.model[0], jf.Conv | jf.ConvTranspose) else x
-    keys = jax.random.split(jax.random.key(0), len(layers))
-    build = lambda: [_build(layer, before, key) for (layer, before, _), key in zip(layers, keys)]
+    optimizer = optimizer_of(job)
+    first = lambda x: np.moveaxis(x, -1, 1) if job.convolves else x
+    keys = jax.random.split(jax.random.key(0), len(job.parts))
+    build = lambda: [_build(part.layer, part.before, key) for part, key in zip(job.parts, keys)]
     net, statistics = eqx.nn.make_with_state(build)()
-    for position, weight in job.first_weights().items():
-        net[position] = eqx.tree_at(lambda dense: dense.weight, net[position], jnp.array(weight.T))
+    for number, weight in job.first_weights().items():
+        net[number] = eqx.tree_at(lambda dense: dense.weight, net[number], jnp.array(weight.T))
     params, static = eqx.partition(net, eqx.is_inexact_array)
     start, structure = jax.tree.flatten((params, statistics, optimizer.init(params)))
 
-    def forward(net: Any, statistics: Any, x: jax.Array) -> tuple[jax.Array, Any]:
-        def one(x: jax.Array, statistics: Any) -> tuple[jax.Array, Any]:
-            for layer, module in zip(job.model, net):
-                x, statistics = _apply(layer, module, x, statistics)
-            return x, statistics
+    def outputs(net: Any, statistics: Any, x: jax.Array, key: Any = None) -> tuple[jax.Array, Any]:
+        def one(x: jax.Array, statistics: Any, key: Any) -> tuple[jax.Array, Any]:
+            def apply(part: Part, x: jax.Array) -> jax.Array:
+                nonlocal statistics
+                own_key = None if key is None else jax.random.fold_in(key, part.number)
+                x, statistics = _apply(part.layer, net[part.number], x, statistics, own_key)
+                return x
 
-        return jax.vmap(one, (0, None), (0, None), axis_name="batch")(x, statistics)
+            return forward(job.model, job.sample, apply, x, lambda *maps: jnp.concatenate(maps)), statistics
 
-    def objective(params: Any, statistics: Any, x: jax.Array, y: jax.Array) -> Any:
-        output, statistics = forward(eqx.combine(params, static), statistics, x)
+        keys = None if key is None else jax.random.split(key, len(x))
+        return jax.vmap(one, (0, None, 0), (0, None), axis_name="batch")(x, statistics, keys)
+
+    def objective(params: Any, statistics: Any, x: jax.Array, y: jax.Array, key: Any) -> Any:
+        output, statistics = outputs(eqx.combine(params, static), statistics, x, key)
         return loss_of(job, output, y), statistics
 
-    def step(leaves: Any, x: jax.Array, y: jax.Array) -> Any:
+    def step(leaves: Any, *batch: Any) -> Any:
         params, statistics, opt_state = jax.tree.unflatten(structure, leaves)
-        grads, statistics = jax.grad(objective, has_aux=True)(params, statistics, x, y)
+        grads, statistics = jax.grad(objective, has_aux=True)(params, statistics, *batch)
         updates, opt_state = optimizer.update(grads, opt_state, params)
         return jax.tree.leaves((eqx.apply_updates(params, updates), statistics, opt_state))
 
     def infer(leaves: Any, x: jax.Array) -> jax.Array:
         params, statistics, _ = jax.tree.unflatten(structure, leaves)
-        return forward(eqx.nn.inference_mode(eqx.combine(params, static)), statistics, x)[0]
+        return outputs(eqx.nn.inference_mode(eqx.combine(params, static)), statistics, x)[0]
 
     inner = trainer(job, first(x), y, lambda: [jnp.array(leaf) for leaf in start], step, infer)
     return Trainer(inner.reset, inner.fit, lambda x: inner.predict(first(x)))

@@ -1,5 +1,6 @@
 """What the three JAX peers share: a Python loop over a jitted step, with optax."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+import jaxflux as jf
 
 from ..workloads import Workload
 from . import Trainer, cut, epochs_of
@@ -24,6 +27,15 @@ def optimizer_of(job: Workload) -> Any:
     return (optax.adam if job.optimizer == "adam" else optax.sgd)(job.rate)
 
 
+def flax_options(conv: Any) -> dict[str, Any]:
+    options = {"padding": conv.pad, "kernel_dilation": conv.dilation, "feature_group_count": conv.groups}
+    return options | {"use_bias": conv.bias, "kernel_init": GLOROT}
+
+
+def causal_mask(layer: Any, steps: int) -> Any:
+    return np.tri(steps, dtype=bool) if layer.causal else None
+
+
 def scores(job: Workload, output: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     return loss_of(job, output, y), (output.argmax(-1) == y).mean()
 
@@ -36,12 +48,20 @@ def trainer(
     step: Callable[..., Any],
     infer: Callable[..., Any],
 ) -> Trainer:
-    """`start()` gives a state, `step(state, x, y)` the next, and `infer(state, x)` the outputs."""
+    """`start()` gives a state, `step(state, x, y, key)` the next, and `infer(state, x)` the outputs."""
     # float32 must mean float32 on a GPU for every library, as it does in jaxflux and PyTorch.
     jax.config.update("jax_default_matmul_precision", "highest")
     batches = jax.block_until_ready(jax.device_put(cut(job, x, y)))
     whole = jax.device_put((x, y)) if job.validates else None
-    step = jax.jit(step, donate_argnums=0)
+    drops = any(isinstance(part.layer, jf.Dropout) for part in job.parts)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def advance(carried: Any, x: jax.Array, y: jax.Array) -> Any:
+        state, count = carried
+        if count is None:
+            return step(state, x, y, None), None
+        return step(state, x, y, jax.random.fold_in(jax.random.key(0), count)), count + 1
+
     validate = jax.jit(lambda state, x, y: scores(job, infer(state, x), y))
     state: Any = None
 
@@ -51,10 +71,10 @@ def trainer(
 
     def fit(epochs: int) -> None:
         nonlocal state
-        history = []
+        history, count = [], jnp.zeros((), jnp.int32) if drops else None
         for epoch in epochs_of(job, batches, epochs):
             for batch in epoch:
-                state = step(state, *batch)
+                state, count = advance((state, count), *batch)
             if whole:
                 history.append(validate(state, *whole))
         jax.block_until_ready((state, history))

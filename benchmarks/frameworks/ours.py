@@ -1,6 +1,7 @@
 """`jf.train` with default settings."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -34,10 +35,10 @@ def prepare(job: Workload, x: np.ndarray, y: np.ndarray, device: str) -> Trainer
 
     def reset() -> None:
         nonlocal params
-        layers = list(job.model.init(0))
-        for position, weight in job.first_weights().items():
-            layers[position] |= {"weight": jnp.asarray(weight)}
-        params = jax.block_until_ready(tuple(layers))
+        params = job.model.init(0)
+        for number, weight in job.first_weights().items():
+            functools.reduce(operator.getitem, job.parts[number].path, params)["weight"] = jnp.asarray(weight)
+        jax.block_until_ready(params)
 
     def fit(epochs: int) -> None:
         nonlocal params

@@ -1,20 +1,52 @@
 """The benchmarks' own arithmetic and reports. Nothing here is timed."""
 
 import dataclasses
+import functools
 import importlib
+import operator
 
+import jax
 import numpy as np
 import pytest
 
+import jaxflux as jf
 from benchmarks import measuring, report, sweep
-from benchmarks.frameworks import FRAMEWORKS
+from benchmarks.frameworks import FRAMEWORKS, Framework
 from benchmarks.frameworks.ours import LOSSES
+from benchmarks.real_models import REAL
+from benchmarks.structure import forward
 from benchmarks.workloads import NAMED
+from jaxflux.layers.nesting import as_layer
+from jaxflux.traces.formulas import formula_of
+from jaxflux.traces.graph import trace
 
 
 def test_operations_are_counted_as_by_hand():
     assert NAMED["mlp_full"].flops_per_row == 2 * (2 * 784 * 32 + 3 * 32 * 10)
     assert NAMED["cnn"].flops_per_row == 2 * (2 * 27 * 27 * 16 * 4 + 3 * 12 * 12 * 8 * 64 + 3 * 2880)
+
+
+def test_the_real_models_have_their_published_sizes():
+    weights = lambda job: sum(
+        a.size for a in jax.tree.leaves(jax.eval_shape(job.model.init, 0)) if a.ndim > 1
+    )
+    # He et al. give 0.27 million weights and 41 million multiplications for ResNet-20.
+    assert (
+        round(weights(REAL["resnet20"]), -4) == 270_000 and round(REAL["resnet20"].flops_per_row / 6e6) == 41
+    )
+    assert round(weights(REAL["resnet18"]), -5) == 11_200_000
+
+
+@pytest.mark.parametrize("family", ["residual", "unet", "depthwise", "dilated", "transformer", "stacked"])
+def test_a_peer_is_given_each_layer_of_a_deep_model_in_its_place(family):
+    job = sweep.workload(f"{family}-1-0")
+    params, x = jax.eval_shape(job.model.init, 0), jax.ShapeDtypeStruct((2, *job.sample), "float32")
+
+    def by_parts(params, x):
+        own = lambda part: functools.reduce(operator.getitem, part.path, params)
+        return forward(job.model, job.sample, lambda part, x: as_layer(part.layer)(own(part), x), x, jf.vcat)
+
+    assert formula_of(trace(by_parts, params, x)[0]) == formula_of(trace(job.model, params, x)[0])
 
 
 def test_a_sweep_follows_from_its_seed():
@@ -35,7 +67,7 @@ def test_a_framework_learns_its_job(framework):
 
 
 def test_the_report_names_ratios_strays_and_missing_peers(monkeypatch, tmp_path):
-    monkeypatch.setitem(FRAMEWORKS, "equinox", ("not_there", {}))
+    monkeypatch.setitem(FRAMEWORKS, "equinox", Framework("not_there"))
     figures = {"job": "xor", "cold": 1, "peak_bytes": 1e6, "flops": 1e9, "loss_before": 1}
     results = [
         figures | {"framework": name, "warm": warm, "loss": loss}
