@@ -18,6 +18,7 @@ from .metrics.metric import Metric, by_name
 from .metrics.reading import reading_of
 from .prediction import as_arrays, predictions
 from .results import params_of
+from .runtime.memory import Trimmer
 
 __all__ = ["evaluate"]
 
@@ -87,11 +88,12 @@ def measure_set(metrics: dict[str, Any], parts: Iterable[Part]) -> dict[str, Any
     """Each metric on all the parts together."""
     tallies = {name: _Tally(name, metric) for name, metric in metrics.items()}
     group: list[Part] = []
-    size, is_only = 0, True
+    size, is_only, trimmer = 0, True, Trimmer()
     for part in parts:
         if group and (size > NUMBERS_AT_ONCE or _row_shapes(part[1]) != _row_shapes(group[0][1])):
             for tally in tallies.values():
                 tally.add(group)
+            trimmer.freed(4 * size)
             group, size, is_only = [], 0, False
         group.append(part)
         size += count_numbers(part[1][0])

@@ -67,6 +67,8 @@ class Pairs:
         if (mask := self._real_steps(x, y, mask, rows)) is not None:
             given = weights[0] if weights else mask
             weights = [aligned(given, mask) * aligned(mask, given)]
+        if weights and declared(self.loss).function is None:
+            y = jax.tree.map(lambda a: _without_gaps(a, weights[0]), y)
         return y, *(as_weights(w, self.dtype) for w in weights)
 
     def check(self, batch: Any, name: str, rows: int | None = None) -> None:
@@ -132,6 +134,13 @@ class Pairs:
                 "which gets their mask: lambda a, b, weights: jf.mse(a, b, weights=weights)"
             )
         return None if mask is None else np.asarray(mask)
+
+
+def _without_gaps(y: Any, weights: Any) -> Any:
+    """Zeros for gaps in the targets that have no weight. A user's `weights * error` would keep a NaN."""
+    if not is_float(y) or weights.shape != y.shape[: weights.ndim] or (finite := np.isfinite(y)).all():
+        return y
+    return np.where(finite | aligned(np.asarray(weights) != 0, finite), y, y.dtype.type(0))
 
 
 def _is_list(node: Any) -> bool:

@@ -65,11 +65,31 @@ class Metric(Description, builtin=True):
         if weights is None or "weights" in parameters_of(self.function) or scikit.is_scikits(self.function):
             return (output, y) if weights is None else (output, y, weights)
         counted = (weights := np.asarray(weights)) != 0
+        if weights.ndim > 1 and not self.takes_steps_as_rows:
+            self._check_ignores_axes(output, y, weights.ndim)
         # A function that only passes its keywords on is spared a mere mask.
         is_mask = self._keyword == "weights" and np.all(weights[counted] == 1)
         return jax.tree.map(
             lambda a: a[counted], (output, y) if is_mask or not self._keyword else (output, y, weights)
         )
+
+    def _check_ignores_axes(self, output: Any, y: Any, rank: int) -> None:
+        """What has weight is shown as one list, so the figure must not depend on the axes that are merged."""
+        whole = jax.tree.map(np.nan_to_num, (output, y))
+        try:
+            figures = (
+                self.measure(*whole),
+                self.measure(*jax.tree.map(lambda a: a.reshape(-1, *a.shape[rank:]), whole)),
+            )
+            is_same = np.allclose(*figures, rtol=1e-3, atol=1e-6, equal_nan=True)
+        except Exception:  # It takes only a list, or not what the padding holds.
+            return
+        if not is_same:
+            raise ValueError(
+                f"the metric {getattr(self.function, '__name__', self.function)} tells the axes of its "
+                "input apart, so the padding can't just be left out. Give it a parameter `weights`, which "
+                "gets the mask"
+            )
 
     @functools.cached_property
     def _keyword(self) -> str | None:

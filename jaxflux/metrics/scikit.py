@@ -41,6 +41,9 @@ def measure(function: Any, reading: Reading, output: Any, y: Any, weights: Any =
     # Before version 1.9, the log losses called their probabilities `y_pred`.
     wants_chances = wanted.startswith(("y_prob", "y_score")) or "log_loss" in plain.__name__
     truth, classes, chances, scores = _as_classes(reading, output, y, only_ranks=wanted == "y_score")
+    positive = parameters["pos_label"].default if "pos_label" in parameters else None
+    if positive in (0, -1) and chances.ndim == 1:
+        chances, scores = 1 - chances, -scores
     # Large logits all have the probability 1, and so lose their order. Only the top k read a score's value.
     ranks = (
         wanted == "y_score"

@@ -31,7 +31,8 @@ def original(value: Value) -> Value:
 def formulas(
     graph: Graph, names: Mapping[Value, Any], counts: Callable[[Value], bool] = lambda value: True
 ) -> Callable[[Value], int]:
-    """The checksum of each value. Inputs have these `names`, and all values that don't count are alike."""
+    """The checksum of each value. Inputs have these `names`. All values that don't count are alike, and
+    adding one changes nothing."""
     found = {value: combine(name) for value, name in names.items()}
 
     def formula(value: Value) -> int:
@@ -41,7 +42,10 @@ def formulas(
         return found[value] if value in found else _of_constant(value.constant)
 
     for operation in graph.operations:
-        if operation.name not in _CHANGE_NOTHING:
+        terms = [value for value in operation.inputs if counts(original(value))]
+        if operation.name == "add" and len(terms) == 1:
+            found[operation.outputs[0]] = formula(terms[0])
+        elif operation.name not in _CHANGE_NOTHING:
             own = combine(_of_operation(operation), *map(formula, operation.inputs))
             found |= {output: combine(own, place) for place, output in enumerate(operation.outputs)}
     return formula

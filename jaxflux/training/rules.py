@@ -114,7 +114,10 @@ def _read(graph: Graph, state: Tree, moments: set[int]) -> Rule:
         value: place
         for place, value in enumerate([*graph.inputs[count:], *(old[i] for i in sorted(moments))])
     }
-    exact, without_rates = formulas(graph, names), formulas(graph, names, on_data.__contains__)
+    # A weight decay, which comes from the parameters alone, changes what the state means no more than a rate.
+    gradients = graph.inputs[count : (count + len(graph.inputs)) // 2]
+    learnt = _reached(graph, [*gradients, *(old[i] for i in moments)])
+    exact, without_rates = formulas(graph, names), formulas(graph, names, learnt.__contains__)
     rule = combine([exact(new[i]) for i in sorted(moments)], [without_rates(update) for update in updates])
 
     def own_meaning(i: int) -> Any:

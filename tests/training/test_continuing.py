@@ -222,3 +222,10 @@ def test_numpy_s_integers_freeze_named_layers():
     run = jf.train(model, model.init(0), jf.mse, (X, X), jf.Adam(), frozen=np.arange(1))
     assert_identical(run.params["b"], model.init(0)["b"])
     assert run.params["a"]["bias"].any()
+
+
+@pytest.mark.parametrize("decays", [(0, 0.01), (0.01, 0)])
+def test_switching_a_decoupled_decay_keeps_the_moments_and_the_schedule(decays):
+    old, new = (jf.AdamW(optax.cosine_decay_schedule(0.1, 10), decay=decay) for decay in decays)
+    counts = [leaf for leaf in jax.tree.leaves(fit(fit(None, old), new).opt_state) if leaf.dtype == np.int32]
+    assert counts == [6, 6]

@@ -250,3 +250,28 @@ def test_a_subclass_s_own_batches_are_the_ones_that_count(kind):
     run = jf.train(model, model.init(0), jf.mse, data, jf.Descent(0.0))
     figures = [run.history["loss"][0], *by_each_route(model, model.init(0), jf.mse, data, jf.mse)]
     np.testing.assert_allclose(figures, np.mean((model(model.init(0), X / 2) - Y) ** 2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("metric", [scikit.average_precision_score, scikit.brier_score_loss])
+def test_the_positive_class_may_be_the_first(metric):
+    model, y = jf.Dense(3, 1), np.float32(X[:, :1] > 0)
+    expected = metric(y[:, 0], expit(-np.asarray(model(model.init(0), X))[:, 0]), pos_label=0)
+    found = by_each_route(
+        model, model.init(0), jf.logitbinarycrossentropy, (X, y), functools.partial(metric, pos_label=0)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_metric_that_tells_steps_apart_needs_the_mask():
+    model, data = jf.Dense(3, 3), (jf.Padded(normal(4, 5, 3), [5, 2, 3, 5]), normal(4, 5, 3))
+    with pytest.raises(ValueError, match="tells the axes of its input apart"):
+        jf.evaluate(model, model.init(0), data, [lambda a, b: jnp.abs(a - b)[:, -1].mean()])
+
+
+def test_a_gap_without_weight_does_no_harm_in_a_loss_of_one_s_own():
+    model, x = jf.Dense(3, 3), jf.Padded(normal(4, 5, 3), np.array([5, 2, 3, 4]))
+    loss = lambda a, b, weights: (((a - b) ** 2).mean(-1) * weights).sum() / weights.sum()
+    run = jf.train(model, model.init(0), loss, (x, np.where(x.mask[..., None], x.x, np.nan)), jf.Descent())
+    assert run.history["loss"][0] == pytest.approx(
+        float(((model(model.init(0), x.x) - x.x) ** 2)[x.mask].mean()), rel=1e-5
+    )
