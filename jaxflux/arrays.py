@@ -103,7 +103,7 @@ def check_precision(params: Tree) -> None:
     for leaf in () if jax.enable_x64.value else jax.tree.leaves(params):
         if isinstance(leaf, np.ma.MaskedArray):
             unmasked(leaf)
-        is_wide = hasattr(leaf, "dtype") and leaf.dtype == SAVED_FLOAT64
+        is_wide = getattr(getattr(leaf, "dtype", None), "type", None) is np.float64
         if is_wide and (isinstance(leaf, jax.Array) or leaf.dtype.metadata):
             raise ValueError(
                 "these parameters are float64, which JAX would round to float32. Keep them whole with "
@@ -207,7 +207,8 @@ class Signature(NamedTuple):
     def abstract(self, rows: int | None = None) -> Tree:
         """The tree of shapes and dtypes, with so many `rows` if given."""
         resized = lambda shape: shape if rows is None else (rows, *shape[1:])
-        return self.structure.unflatten(jax.ShapeDtypeStruct(resized(s), dtype) for s, dtype in self.arrays)
+        kept = lambda dtype: jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+        return self.structure.unflatten(jax.ShapeDtypeStruct(resized(s), kept(d)) for s, d in self.arrays)
 
     @property
     def rows(self) -> int | None:

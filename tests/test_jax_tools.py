@@ -1,5 +1,7 @@
 """JAX's tools work on our models, and JAX's changes don't stop training."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,3 +145,20 @@ def test_a_deep_narrow_loop_is_not_compiled_as_one_kernel(monkeypatch):
         model = jf.Chain(*[jf.Dense(3, 3, jf.softsign)] * depth)
         jf.train(model, model.init(0), jf.mse, (X, X), jf.Adam())
         assert answers[-1] == expected
+
+
+@pytest.mark.parametrize("plan", [jf.plain, contextlib.nullcontext])
+def test_a_layer_norm_s_gradient_survives_the_compiler(plan):
+    """JAX 0.12.2 gets it wrong under `jit` when it is written in the usual way, as `by_hand` is."""
+
+    def by_hand(x):
+        deviations = x - x.mean(-1, keepdims=True)
+        return deviations * jax.lax.rsqrt(jnp.square(deviations).mean(-1, keepdims=True) + 1e-5)
+
+    x, scale = np.random.default_rng(0).normal(size=(2, 4096, 64)).astype("f")
+    gradient = lambda norm: jax.grad(lambda x: jnp.sin(norm(x) * scale).sum())
+    expected = gradient(by_hand)(x)
+    with plan():
+        ours = jax.jit(gradient(lambda x: jf.LayerNorm(64, affine=False)({}, x)))(x)
+        run = jf.minimize(lambda x, *_: jnp.sin(by_hand(x) * scale).sum(), x, jf.Descent(1.0))
+    np.testing.assert_allclose([ours, x - run.params], [expected] * 2, atol=1e-4)

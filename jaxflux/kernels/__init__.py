@@ -3,46 +3,54 @@
 Which form runs follows from the platform and the shapes alone (choice.py), so results repeat.
 """
 
-from .choice import default_platform, is_debugging, is_jit_disabled, is_tuned, tuned_for_cpu
-from .convolution import correlate
-from .dense import affine, is_tall, matmul
-from .hints import stored
-from .layout import (
-    activate,
-    add_bias,
-    all_finite,
-    classes_outward,
-    first_largest,
-    flatten,
-    merge_heads,
-    split_heads,
+from .cells import run_cell
+from .choice import (
+    ONE_KERNEL,
+    available_cores,
+    default_platform,
+    is_debugging,
+    is_jit_disabled,
+    is_tuned,
+    target_for,
+    tuned_for_cpu,
 )
-from .normalisation import moments, normalise_channels
+from .convolution import Window, convolve, windows_over
+from .dense import affine, einsum
+from .layout import activate, add_bias, all_finite, classes_outward, first_largest, stored
+from .normalisation import normalise
 from .pooling import max_pool, mean_pool
+from .random import bernoulli, fold_in
 from .recurrence import recur
+from .rows import activated, attention_weights, is_formula
 
 __all__ = [
+    "ONE_KERNEL",
+    "Window",
     "activate",
+    "activated",
     "add_bias",
     "affine",
     "all_finite",
+    "attention_weights",
+    "available_cores",
+    "bernoulli",
     "classes_outward",
-    "correlate",
+    "convolve",
     "default_platform",
+    "einsum",
     "first_largest",
-    "flatten",
+    "fold_in",
     "is_debugging",
+    "is_formula",
     "is_jit_disabled",
-    "is_tall",
     "is_tuned",
-    "matmul",
     "max_pool",
     "mean_pool",
-    "merge_heads",
-    "moments",
-    "normalise_channels",
+    "normalise",
     "recur",
-    "split_heads",
+    "run_cell",
     "stored",
+    "target_for",
     "tuned_for_cpu",
+    "windows_over",
 ]

@@ -1,18 +1,36 @@
 """Whether a computation takes its plain form or the one tuned for the CPU."""
 
 import contextlib
+import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-# Part of the key of JAX's caches, so that a function traced one way is never reused for the other.
-_wanted: Any = jax.make_user_context(None)
+from .cpu.calls import Target
+from .cpu.host import Host, find_host
+
+# Up to so many multiplications or numbers, a call costs more than its work, and XLA can compile a whole loop
+# of its own operations into one kernel.
+ONE_KERNEL = 2**13
+
+# Part of the key of JAX's caches, so that a function traced one way is never reused for another.
+_wanted: Any = jax.make_user_context((None, None))
+_host: Any = jax.make_user_context(None)
 
 
-def tuned_for_cpu(wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    """Chooses the forms in a block. Outside any, they follow JAX's default device."""
-    return _wanted(wanted)
+def tuned_for_cpu(wanted: bool, threads: int | None = None) -> contextlib.AbstractContextManager[Any]:
+    """Chooses the forms in a block. Outside any, they follow JAX's default device, and use every core."""
+    return _wanted((wanted, threads))
+
+
+def built_for(host: Host) -> contextlib.AbstractContextManager[Any]:
+    """In a block, kernels are tiled as for other vector registers."""
+    return _host(host)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_platform() -> str:
@@ -31,10 +49,18 @@ def is_debugging() -> bool:
 
 def is_tuned(*arrays: Any) -> bool:
     """Tuned forms take real floats of one dtype on one device. Both forms are right on any platform."""
-    if not (default_platform() == "cpu" if _wanted.value is None else _wanted.value) or is_debugging():
+    wanted = _wanted.value[0]
+    if not (default_platform() == "cpu" if wanted is None else wanted) or is_debugging():
         return False
-    types = [jax.typeof(array) for array in arrays]
+    types = [jax.typeof(array) for array in arrays if array is not None]
     if any(jax.export.is_symbolic_dim(t.size) for t in types):
         return False
     alike = all(t.dtype == types[0].dtype and t.size and t.sharding.mesh.empty for t in types)
     return alike and jnp.issubdtype(types[0].dtype, jnp.floating)
+
+
+def target_for(*arrays: Any) -> Target | None:
+    """What to build a kernel for, if these arrays can have one."""
+    if not is_tuned(*arrays) or arrays[0].dtype != jnp.float32 or (host := find_host()) is None:
+        return None
+    return Target(_host.value or host, _wanted.value[1] or available_cores())

@@ -1,37 +1,33 @@
-"""Putting the batch innermost, so that loops over few features still run over long vectors.
+"""Small steps that XLA does fast only in a certain layout or form."""
 
-Each layer takes and gives the batch first. Where two neighbours both turn it, XLA cancels the transposes.
-"""
-
-import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ..activation_functions import identity, is_elementwise, logsoftmax, softmax
 from .choice import is_tuned
-from .hints import stored, transposed
 
 Activation = Callable[[jax.Array], jax.Array]
 
-# From this many rows on, runs along the batch are long enough to copy and to vectorise.
-_ENOUGH_ROWS = 4
+
+def stored(array: Any) -> Any:
+    """Has XLA write the array out, and not compute it again within each of its users."""
+    return jax.lax.optimization_barrier(array)
 
 
-def batch_goes_inward(shape: tuple[int, ...]) -> bool:
-    """For `(N, ..., C)`: whether the batch is long enough, or at least as long as the channels."""
-    return shape[0] >= min(_ENOUGH_ROWS, shape[-1])
-
-
-def turn(x: jax.Array) -> jax.Array:
-    """Swaps the first and last axes: `(N, *space, C)` and `(C, *space, N)`."""
-    return jnp.swapaxes(x, 0, -1)
-
-
-def add_bias(x: jax.Array, bias: jax.Array | None, axis: int = -1) -> jax.Array:
+def add_bias(x: jax.Array, bias: jax.Array | None = None, axis: int = -1) -> jax.Array:
     """`x + bias`, for a vector along `axis`."""
     return x if bias is None else x + jax.lax.broadcast_in_dim(jnp.asarray(bias), x.shape, (axis % x.ndim,))
+
+
+def spread_over(reduced: jax.Array, axes: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
+    """What was reduced over `axes`, in the whole shape again.
+
+    JAX 0.12 can compile arithmetic on sums that were made with `keepdims` to a wrong gradient.
+    """
+    return jax.lax.broadcast_in_dim(reduced, shape, [axis for axis in range(len(shape)) if axis not in axes])
 
 
 def activate(y: jax.Array, activation: Activation, restore: Activation = identity) -> jax.Array:
@@ -48,7 +44,7 @@ def activate(y: jax.Array, activation: Activation, restore: Activation = identit
 def classes_outward(scores: jax.Array, axes: tuple[int, ...]) -> tuple[Activation, tuple[int, ...]]:
     """How to arrange scores for work along their class `axes`, and where those then are."""
     if axes == (1,) and scores.ndim == 2 and is_tuned(scores) and len(scores) > scores.shape[1]:
-        return turn, (0,)
+        return jnp.transpose, (0,)
     return identity, axes
 
 
@@ -64,26 +60,3 @@ def first_largest(scores: jax.Array) -> jax.Array:
 def all_finite(x: jax.Array) -> jax.Array:
     """`isfinite(x).all()`, as a sum, which XLA does several times as fast."""
     return jnp.sum(x - x) == 0 if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.array(True)
-
-
-def flatten(x: jax.Array) -> jax.Array:
-    """`x.reshape(len(x), -1)`. Feature maps keep their batch innermost; a picture never had it there."""
-    if x.ndim > 2 and x.shape[-1] > 3 and is_tuned(x) and batch_goes_inward(x.shape):
-        return stored(transposed(turn(x), (*range(1, x.ndim - 1), 0, x.ndim - 1)).reshape(-1, len(x))).T
-    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
-
-
-def split_heads(x: jax.Array, heads: int) -> jax.Array:
-    """From `(..., time, heads * size)` to `(..., heads, time, size)`."""
-    return _swap(x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads))
-
-
-def merge_heads(x: jax.Array) -> jax.Array:
-    """From `(..., heads, time, size)` to `(..., time, heads * size)`."""
-    *batch, heads, time, size = x.shape
-    return _swap(x).reshape(*batch, time, heads * size)
-
-
-def _swap(x: jax.Array) -> jax.Array:
-    axes = (*range(x.ndim - 3), x.ndim - 2, x.ndim - 3, x.ndim - 1)
-    return transposed(x, axes) if is_tuned(x) else x.transpose(axes)

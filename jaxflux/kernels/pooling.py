@@ -1,146 +1,118 @@
-"""Pooling. On a CPU a window is a few shifted slices: `reduce_window` and its gradient are scalar loops."""
+"""Pooling, from `(N, *space, C)`."""
 
-import functools
+import dataclasses
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .choice import is_tuned
-from .convolution import Padding, Sizes
-from .hints import MOST_INDEXED, runs, stored
-from .layout import batch_goes_inward, turn
-from .origins import origin_of
+from .choice import target_for
+from .convolution import Padding, Sizes, windows_over
+from .cpu.calls import Shape, Target
+from .cpu.pools import Pool, PoolGradient
+from .operation import Arrays, Operation, WithGradient
+from .products import Y
 
-# A larger window would take long to compile as slices.
-_MOST_SLICES = 32
+# A winner's place is held as a float32.
+_MOST_PLACES = 2**24
+_CYCLES_A_VECTOR = 4
 
 
 def max_pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding) -> jax.Array:
-    """`x` is `(N, *space, C)`. On a tie the gradient goes to the first maximum, first axis fastest."""
-    if _is_tuned(x, window, stride):
-        if any(map(any, pad)) or (origin := origin_of(x)) is None:
-            return _in_layout(_maximum, x, window, stride, pad, -np.inf)
-        read = tuple(
-            length - (length - size) % step for length, size, step in zip(x.shape[1:], window, stride)
-        )
-        return origin.finish(_in_layout(_maximum, origin.raw(read), window, stride, pad, -np.inf))
-    order = (0, *range(x.ndim - 2, 0, -1), x.ndim - 1)
-    pads = ((0, 0), *pad[::-1], (0, 0))
-    y = lax.reduce_window(
-        x.transpose(order), -np.inf, lax.max, (1, *window[::-1], 1), (1, *stride[::-1], 1), pads
-    )
-    return y.transpose(order)
+    """On a tie the gradient goes to the first maximum, first axis fastest."""
+    return _pool(x, window, stride, pad, is_maximum=True)
 
 
 def mean_pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding) -> jax.Array:
-    """`x` is `(N, *space, C)`. The padding counts in the divisor."""
-    if _is_tuned(x, window, stride):
-        return _in_layout(_mean, x, window, stride, pad, 0)
-    total = lax.reduce_window(x, 0.0, lax.add, (1, *window, 1), (1, *stride, 1), ((0, 0), *pad, (0, 0)))
-    return total / math.prod(window)
+    """The padding counts in the divisor."""
+    return _pool(x, window, stride, pad, is_maximum=False)
 
 
-def _is_tuned(x: jax.Array, window: Sizes, stride: Sizes) -> bool:
-    return is_tuned(x) and x.size <= MOST_INDEXED and (window == stride or math.prod(window) <= _MOST_SLICES)
+def _pool(x: jax.Array, window: Sizes, stride: Sizes, pad: Padding, is_maximum: bool) -> jax.Array:
+    pool = _Pool(target_for(x), x.shape, window, stride, pad, is_maximum)
+    return pool(x)[0] if pool.target and math.prod(x.shape[1:-1]) <= _MOST_PLACES else pool.reduce(x)
 
 
-def _in_layout(
-    pool: Callable[..., jax.Array], x: jax.Array, window: Sizes, stride: Sizes, pad: Padding, fill: float
-) -> jax.Array:
-    arrange = turn if batch_goes_inward(x.shape) else jnp.asarray
-    x = lax.pad(arrange(x), np.array(fill, x.dtype), [(0, 0, 0), *[(*sides, 0) for sides in pad], (0, 0, 0)])
-    return arrange(pool(x, window, stride))
+@dataclasses.dataclass(frozen=True)
+class _Pool(WithGradient):
+    """The result and, for a maximum, the place in space of each winner."""
+
+    shape: Shape
+    window: Sizes
+    stride: Sizes
+    pad: Padding
+    is_maximum: bool
+    maps_in_turn = True
+
+    def reduce(self, x: jax.Array) -> jax.Array:
+        if not self.is_maximum:
+            total = lax.reduce_window(
+                x, 0.0, lax.add, (1, *self.window, 1), (1, *self.stride, 1), ((0, 0), *self.pad, (0, 0))
+            )
+            return total / math.prod(self.window)
+        order = (0, *range(x.ndim - 2, 0, -1), x.ndim - 1)
+        settings = (1, *self.window[::-1], 1), (1, *self.stride[::-1], 1), ((0, 0), *self.pad[::-1], (0, 0))
+        return lax.reduce_window(x.transpose(order), -np.inf, lax.max, *settings).transpose(order)
+
+    def kernel(self, kind: type[Pool], target: Target) -> Pool:
+        images, *space, channels = self.shape
+        windows = windows_over(tuple(space), self.window, self.stride, self.pad, (1,) * len(space))
+        cycles = _CYCLES_A_VECTOR * math.prod(self.shape[:-1]) * -(-channels // target.host.lanes)
+        slides = tuple(window.slide(Y, flipped=True) for window in windows)
+        return kind(target.host, target.parts_for(cycles, images), images, slides, channels, self.is_maximum)
+
+    def shapes(self, *shapes: Shape) -> list[Shape]:
+        windows = windows_over(self.shape[1:-1], self.window, self.stride, self.pad, (1,) * len(self.window))
+        return [(self.shape[0], *(window.outputs for window in windows), self.shape[-1])] * (
+            1 + self.is_maximum
+        )
+
+    def plain(self, *arrays: Any) -> Arrays:
+        if not self.is_maximum:
+            return [self.reduce(*arrays)]
+        places = jnp.arange(math.prod(self.shape[1:-1]), dtype=jnp.float32).reshape(*self.shape[1:-1], 1)
+        winners = jax.jvp(
+            self.reduce, (lax.stop_gradient(*arrays),), (jnp.broadcast_to(places, self.shape),)
+        )[1]
+        return [self.reduce(*arrays), winners]
+
+    def native(self, target: Target, *arrays: Any) -> Arrays:
+        return self.kernel(Pool, target).call(list(arrays), self.shapes())
+
+    def gradients(
+        self, inputs: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        return _Spread(self.target, self)(*cotangents, *outputs[1:])
+
+    def transpose(self, cotangents: Arrays, arrays: Arrays) -> Arrays:
+        return (
+            super().transpose(cotangents, arrays)
+            if self.is_maximum
+            else _Spread(self.target, self)(*cotangents)
+        )
 
 
-def _slices(x: jax.Array, window: Sizes, stride: Sizes) -> list[jax.Array]:
-    """For each place in the window, first axis fastest, what every window has there."""
-    parts = [x]
-    for axis in range(len(window), 0, -1):
-        size, step = window[axis - 1], stride[axis - 1]
-        span = (x.shape[axis] - size) // step * step + 1
-        parts = [lax.slice_in_dim(part, i, i + span, step, axis) for part in parts for i in range(size)]
-    return parts
+@dataclasses.dataclass(frozen=True)
+class _Spread(Operation):
+    """A pool's gradient: to each winner, or evenly to each place of a window."""
 
+    pool: _Pool
+    maps_in_turn = True
 
-def _blocks(x: jax.Array, window: Sizes) -> tuple[jax.Array, tuple[int, ...]]:
-    """Windows that don't overlap, by a reshape, and the axes that run within one."""
-    counts = [length // size for length, size in zip(x.shape[1:], window)]
-    x = x[(slice(None), *(slice(count * size) for count, size in zip(counts, window)))]
-    shape = (len(x), *(length for pair in zip(counts, window) for length in pair), x.shape[-1])
-    return x.reshape(shape), tuple(range(2, len(shape) - 1, 2))
+    def shapes(self, *shapes: Shape) -> list[Shape]:
+        return [self.pool.shape]
 
+    def plain(self, *arrays: Any) -> Arrays:
+        flat = lambda a: a.reshape(len(a), -1, a.shape[-1])
+        pick = lambda x: jnp.take_along_axis(flat(x), flat(arrays[1]).astype(jnp.int32), 1).reshape(
+            arrays[0].shape
+        )
+        linear = pick if self.pool.is_maximum else self.pool.reduce
+        return jax.vjp(linear, jnp.zeros(self.pool.shape, jnp.float32))[1](arrays[0])
 
-def _reduce(
-    pair: Callable[..., jax.Array], many: Callable[..., jax.Array], x: jax.Array, window: Sizes, stride: Sizes
-) -> jax.Array:
-    if math.prod(window) > _MOST_SLICES:
-        return many(*_blocks(x, window))
-    return functools.reduce(pair, _slices(x, window, stride))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _mean(x: jax.Array, window: Sizes, stride: Sizes) -> jax.Array:
-    return _reduce(operator.add, jnp.sum, x, window, stride) / math.prod(window)
-
-
-@_mean.defjvp
-def _mean_jvp(
-    window: Sizes, stride: Sizes, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    # The transpose of a sum over blocks is one broadcast, where that of slices is a sum of paddings.
-    total = (
-        jnp.sum(*_blocks(*tangents, window))
-        if window == stride
-        else _reduce(operator.add, jnp.sum, *tangents, window, stride)
-    )
-    return _mean(*primals, window, stride), stored(total / math.prod(window))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _maximum(x: jax.Array, window: Sizes, stride: Sizes) -> jax.Array:
-    return _reduce(jnp.maximum, jnp.max, x, window, stride)
-
-
-@_maximum.defjvp
-def _maximum_jvp(
-    window: Sizes, stride: Sizes, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """Remembers each window's winner, so that the gradient is one pass."""
-    (x,), (tangent,) = primals, tangents
-    y, count = stored(_maximum(x, window, stride)), math.prod(window)
-    if count > _MOST_SLICES:
-        blocks, within = _blocks(x, window)
-        is_maximum = blocks == jnp.expand_dims(y, within)
-        winner = jnp.where(is_maximum, _places(window, within, blocks.shape), count - 1).min(within)
-    elif window == stride and x.size == y.size * count:
-        winner = _winner(x, y, window, stride, range(count))
-    else:
-        # With overlaps or leftover margins the gradient would be paddings, which are slow loops.
-        steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-        offsets = np.tensordot(steps[1:-1], np.indices(window), 1).ravel("F").tolist()
-        jumps = [step * jump for step, jump in zip(steps, (1, *stride, 1))]
-        corners = sum(lax.broadcasted_iota(jnp.int32, y.shape, axis) * n for axis, n in enumerate(jumps))
-        places = stored(corners + _winner(x, y, window, stride, offsets))
-        return y, stored(runs(tangent, places, 1).reshape(y.shape))
-    blocks, within = _blocks(tangent, window)
-    chosen = jnp.expand_dims(stored(winner), within) == _places(window, within, blocks.shape)
-    return y, stored(jnp.where(chosen, blocks, 0).sum(within))
-
-
-def _winner(x: jax.Array, y: jax.Array, window: Sizes, stride: Sizes, labels: Sequence[int]) -> jax.Array:
-    """The label of the first place in each window that holds its maximum, `y`."""
-    winner = jnp.full(y.shape, labels[-1], jnp.int32)
-    for label, part in reversed(list(zip(labels[:-1], _slices(x, window, stride)))):
-        winner = jnp.where(part == y, label, winner)
-    return winner
-
-
-def _places(window: Sizes, within: tuple[int, ...], shape: Sizes) -> jax.Array:
-    return lax.broadcast_in_dim(
-        np.arange(math.prod(window), dtype=np.int32).reshape(window, order="F"), shape, within
-    )
+    def native(self, target: Target, *arrays: Any) -> Arrays:
+        return self.pool.kernel(PoolGradient, target).call(list(arrays), self.shapes())

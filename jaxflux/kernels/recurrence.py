@@ -6,12 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from ..arrays import Tree
-from .choice import is_tuned
-from .dense import affine, rows_times
-from .hints import rearranged, stored
+from .dense import affine
+from .layout import stored
 
 # (other parameters, state, hidden state @ weight, this step's inputs) to (state, output)
 Step = Callable[[Tree, Tree, jax.Array, Tree], tuple[Tree, Any]]
@@ -21,29 +19,12 @@ def _hidden(state: Tree) -> jax.Array:
     return jax.tree.leaves(state)[0]
 
 
-@jax.custom_jvp
-def _times(hidden: jax.Array, weight: jax.Array, transposed: jax.Array) -> jax.Array:
-    """`hidden @ weight`, whose gradient reads a transpose made once, and not the weight out of order."""
-    return hidden @ weight
-
-
-@functools.partial(_times.defjvp, symbolic_zeros=True)
-def _times_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-    (hidden, _, transposed), (of_hidden, of_weight, _) = primals, tangents
-    y = _times(*primals)
-    tangent = jnp.zeros_like(y) if isinstance(of_hidden, SymbolicZero) else jnp.inner(of_hidden, transposed)
-    return y, tangent if isinstance(of_weight, SymbolicZero) else tangent + hidden @ of_weight
-
-
 def _scan(step: Step, weight: jax.Array, others: Tree, state: Tree, inputs: Tree, nudges: Any) -> Any:
-    tuned, is_batch = is_tuned(weight), _hidden(state).size > len(weight)
-    times = functools.partial(_times, transposed=rearranged(weight.T)) if tuned and is_batch else rows_times
-
     def advance(state: Tree, now: Tree) -> tuple[Tree, Any]:
         inputs, nudge = now
         # Fused with the cut that takes them, the gates would be a scalar loop.
-        inputs = stored(inputs) if tuned and nudge is None else inputs
-        recurrent = times(_hidden(state), weight)
+        inputs = stored(inputs) if nudge is None else inputs
+        recurrent = affine(_hidden(state), weight)
         new_state, output = step(others, state, recurrent if nudge is None else recurrent + nudge, inputs)
         return new_state, (output, _hidden(state))
 

@@ -79,23 +79,19 @@ def dot_product_attention(
     dtype = jnp.result_type(q, k, v)
     if problem := _mismatch(q, k, v, nheads):
         raise ValueError(f"attention needs {problem}, but got the shapes {q.shape}, {k.shape} and {v.shape}")
-    q, k, v = (kernels.split_heads(widened(x), nheads) for x in (q, k, v))
-    logits = kernels.matmul(q / math.sqrt(q.shape[-1]), k.mT)
-    if mask is not None:
-        mask = _spread("mask", mask, logits.shape)
+    *batch, queries, _ = q.shape
+    q, k, v = (
+        widened(x).reshape(math.prod(batch), x.shape[-2], nheads, x.shape[-1] // nheads) for x in (q, k, v)
+    )
+    logits = kernels.einsum("nqhd,nkhd->nhqk", q / math.sqrt(q.shape[-1]), k)
+    logits = logits.reshape(*batch, *logits.shape[1:])
     if bias is not None:
         logits += _spread("bias", bias, logits.shape).astype(logits.dtype)
-        mask = ~jnp.isneginf(logits) if mask is None else mask & ~jnp.isneginf(logits)
     if mask is not None:
-        logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
-    shares = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True, initial=-jnp.inf)))
-    shares = shares if mask is None else jnp.where(mask, shares, 0)
-    total = shares.sum(-1, keepdims=True)
-    total = jnp.where(total == 0, 1, total)
-    weights = fdrop(shares / total)
-    # There are fewer outputs than weights to divide.
-    y = kernels.matmul(shares, v) / total if fdrop is identity else kernels.matmul(weights, v)
-    return kernels.merge_heads(y).astype(dtype), weights.astype(dtype)
+        logits = jnp.where(_spread("mask", mask, logits.shape), logits, -jnp.inf)
+    weights = fdrop(kernels.attention_weights(logits))
+    y = kernels.einsum("nhqk,nkhd->nqhd", weights.reshape(v.shape[0], *weights.shape[-3:]), v)
+    return y.reshape(*batch, queries, nheads * v.shape[-1]).astype(dtype), weights.astype(dtype)
 
 
 def _mismatch(q: jax.Array, k: jax.Array, v: jax.Array, nheads: int) -> str | None:

@@ -11,9 +11,10 @@ from jax.typing import DTypeLike
 
 from ..arrays import Tree, wide_dtype
 from ..descriptions import by_value
-from .base import Activation, Layer
+from .base import Activation, Key, Layer
 from .calling import in_float32, in_shortest_float
-from .nesting import Container, Function, Name, as_layer, gather
+from .fusion import PoolingFirst
+from .nesting import Apply, Container, Function, Name, as_layer, gather
 from .padded import Padded, over_steps, without_lengths
 from .sizes import SizeError
 
@@ -179,6 +180,11 @@ class Chain(_Series):
         for name in self._keys():
             x = run(name, x)
         return x
+
+    def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
+        return self.wire(
+            PoolingFirst(run := Apply(self, params, training, key), self.children()), x
+        ), run.params
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         children = self.children().items()

@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .. import kernels
 from ..activation_functions import identity
@@ -87,23 +86,16 @@ class _Convolution(Activated):
         """`pad` as `(low, high)` for each axis."""
         return padding(self.pad, same=self._reach)
 
-    def _flipped(self, weight: jax.Array) -> jax.Array:
-        return jnp.flip(weight, tuple(range(len(self.kernel))))
-
-    def _correlate(self, x: jax.Array, weight: jax.Array, params: Tree, groups: int) -> jax.Array:
-        check_image(self, x, len(self.kernel), weight.shape[-2] * groups)
+    def _convolve(self, params: Tree, x: jax.Array, groups: int, *, flipped: bool) -> jax.Array:
+        space = check_image(self, x, len(self.kernel), params["weight"].shape[-2] * groups)
         check_fits(self, x, tuple(reach + 1 for reach in self._reach), self.padding)
-        bias = params["bias"] if self.bias else None
-        return kernels.correlate(
-            x,
-            weight,
-            bias,
-            stride=self._strides,
-            pad=self.padding,
-            dilation=self._dilations,
-            groups=groups,
-            activation=self.activation,
+        windows = kernels.windows_over(space, self.kernel, self._strides, self.padding, self._dilations)
+        return kernels.convolve(
+            x, *self._arrays(params), windows, groups=groups, flipped=flipped, activation=self.activation
         )
+
+    def _arrays(self, params: Tree) -> tuple[jax.Array, jax.Array | None]:
+        return params["weight"], params["bias"] if self.bias else None
 
 
 class _Grouped(_Convolution):
@@ -132,7 +124,7 @@ class Conv(_Grouped):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return self._correlate(x, self._flipped(params["weight"]), params, self.groups)
+        return self._convolve(params, x, self.groups, flipped=True)
 
 
 class CrossCor(_Grouped):
@@ -146,7 +138,7 @@ class CrossCor(_Grouped):
     """
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        return self._correlate(x, params["weight"], params, self.groups)
+        return self._convolve(params, x, self.groups, flipped=False)
 
 
 class DepthwiseConv(_Convolution):
@@ -165,7 +157,7 @@ class DepthwiseConv(_Convolution):
         check_image(self, x, len(self.kernel))
         groups = input_size(self.in_channels, x)
         self._weight_shape(groups)
-        return self._correlate(x, self._flipped(params["weight"]), params, groups)
+        return self._convolve(params, x, groups, flipped=True)
 
 
 class ConvTranspose(_Grouped):
@@ -192,32 +184,29 @@ class ConvTranspose(_Grouped):
         return (*kernel, out // self.groups, channels)
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
-        *kernel, out_per_group, channels = params["weight"].shape
-        space = check_image(self, x, len(self.kernel), channels)
-        by_group = params["weight"].reshape(*kernel, out_per_group, self.groups, -1)
-        weight = by_group.swapaxes(-1, -3).reshape(*kernel, channels // self.groups, -1)
-        return kernels.correlate(
-            x,
-            weight,
-            params["bias"] if self.bias else None,
-            stride=(1,) * len(kernel),
-            pad=self._margins(space),
-            dilation=self._dilations,
-            groups=self.groups,
-            input_dilation=self._strides,
-            activation=self.activation,
-        )
+        windows = self._windows(check_image(self, x, len(self.kernel), params["weight"].shape[-1]))
+        options: Any = {"groups": self.groups, "flipped": True, "transposed": True}
+        return kernels.convolve(x, *self._arrays(params), windows, **options, activation=self.activation)
 
     @property
     def padding(self) -> Padding:
         same = tuple(d * (k - s) for d, k, s in zip(self._dilations, self.kernel, self._strides))
         return padding(self.pad, same)
 
-    def _margins(self, space: Sizes) -> Padding:
-        """The zeros round the spread-out input, over which the kernel then slides."""
-        options = zip(self._reach, self.padding, per_axis(self.outpad, len(space)))
-        margins = tuple((reach - low, reach - high + outpad) for reach, (low, high), outpad in options)
-        out = [(n - 1) * s + 1 + sum(m) - r for n, s, m, r in zip(space, self._strides, margins, self._reach)]
-        if min(out) < 1:
+    def _windows(self, space: Sizes) -> tuple[kernels.Window, ...]:
+        """Those of the `Conv` that this is the transpose of."""
+        options = zip(
+            space,
+            self.kernel,
+            self._strides,
+            self._dilations,
+            self.padding,
+            per_axis(self.outpad, len(space)),
+        )
+        windows = tuple(
+            kernels.Window((n - 1) * s + d * (k - 1) + 1 - low - high + outpad, n, k, s, d, low)
+            for n, k, s, d, (low, high), outpad in options
+        )
+        if any(window.inputs < 1 for window in windows):
             raise SizeError(self, f"cuts off more padding than an input of spatial size {space} gives")
-        return margins
+        return windows

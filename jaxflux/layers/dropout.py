@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import kernels
 from ..arrays import Tree
 from .base import Key, OnFloats
 from .nesting import label
@@ -43,7 +44,7 @@ class _Dropout(OnFloats):
         if self.p == 1:
             return jnp.zeros_like(x), params
         # In float32 whatever JAX allows, so that a key always gives the same mask.
-        keep = jax.random.bernoulli(key, np.float32(1 - self.p), shape)
+        keep = kernels.bernoulli(key, np.float32(1 - self.p), shape)
         return self._drop(x, jnp.broadcast_to(keep, x.shape)), params
 
     def _mask_shape(self, x: jax.Array) -> tuple[int, ...]:

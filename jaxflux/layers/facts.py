@@ -27,13 +27,6 @@ from .padded import without_lengths
 INFERENCE, TRAINING, MICROBATCH = "inference", "training", "microbatch"
 
 
-class Forward(NamedTuple):
-    """A pass in training mode. `multiplied` has the places of the leaves that are the `w` of an `x @ w`."""
-
-    work: Work
-    multiplied: tuple[int, ...]
-
-
 class Output(NamedTuple):
     """What a model gives in inference, for so many `rows`: its shapes, without and with `Padded`."""
 
@@ -56,13 +49,11 @@ def _statistics(params: Tree) -> list[Any]:
 
 
 @cached_for_builtins
-def forward_pass(model: Layer, params: Signature, x: Signature) -> Forward:
-    """For a job's largest batch. Refuses a layer that could never train on it."""
+def forward_pass(model: Layer, params: Signature, x: Signature) -> Work:
+    """In training, on a job's largest batch. Refuses a layer that could never train on it."""
     with setting(full_batch, True):
         graph, _ = trace(lambda params, x: _apply(model, params, x, True), params.abstract(), x.abstract())
-    weights = {original(one.inputs[1]) for one in graph.operations if one.name == "dot_general"}
-    leaves = graph.inputs[: len(params.arrays)]
-    return Forward(work_of(graph), tuple(place for place, leaf in enumerate(leaves) if leaf in weights))
+    return work_of(graph)
 
 
 @cached_for_builtins

@@ -127,7 +127,7 @@ class Children:
         if self._key is None or isinstance(self._layers[name], Function):
             return None
         self._calls[name] = self._calls.get(name, -1) + 1
-        return jax.random.fold_in(self._key, self._positions[name] + len(self._layers) * self._calls[name])
+        return kernels.fold_in(self._key, self._positions[name] + len(self._layers) * self._calls[name])
 
 
 class Setup(Children):
@@ -161,11 +161,14 @@ class Apply(Children):
         self._params.update(given)
         self._training = training
 
-    def __call__(self, name: Name, x: Any) -> Any:
+    def params_of(self, name: Name) -> Tree:
+        return self._params[name]
+
+    def __call__(self, name: Name, x: Any, stand_in: Layer | None = None) -> Any:
         layer = self._layers[name]
         title = label(layer) if isinstance(layer, Function) else type(layer).__name__
         with _at(name, layer) as place, jax.named_scope(f"{_SCOPE_PREFIX}{name}:{title}"):
-            y, self._params[name] = layer.apply(
+            y, self._params[name] = (layer if stand_in is None else stand_in).apply(
                 self._params[name], x, training=self._training, key=self._next_key(name)
             )
         if (outputs := recorded_outputs.get()) is not None:

@@ -32,16 +32,6 @@ full_batch = contextvars.ContextVar("full_batch", default=False)
 tracking = contextvars.ContextVar[list[Any] | None]("tracking", default=None)
 
 
-def _standardise(x: jax.Array, mean: jax.Array, variance: jax.Array, eps: float) -> jax.Array:
-    return (x - jnp.broadcast_to(mean, x.shape)) * jnp.broadcast_to(jax.lax.rsqrt(variance + eps), x.shape)
-
-
-def _finish(layer: Any, params: Tree, z: jax.Array, like: jax.Array) -> jax.Array:
-    """The learnt scale and shift, and then the activation, in the input's dtype."""
-    z = scale_and_shift(z, params["scale"], params["bias"]) if layer.affine else z
-    return layer.activation(z.astype(like.dtype))
-
-
 def _check_number(layer: Any, name: str, most: float = math.inf) -> None:
     value = vars(layer)[name] = float(getattr(layer, name))
     if not 0 <= value <= most:
@@ -108,9 +98,7 @@ class _TrackingNorm(_ChannelNorm):
         given = (params[STATE]["mean"], params[STATE]["variance"]) if recalls else None
         affine = (params["scale"], params["bias"]) if self.affine else None
         with jax.named_scope(BATCH_STATISTICS):
-            y, (mean, variance) = kernels.normalise_channels(
-                x, axes, given, self.eps, affine, self.activation
-            )
+            y, (mean, variance) = kernels.normalise(x, axes, given, self.eps, affine, self.activation)
             if self.track_stats and training and not recalls:
                 if (listed := tracking.get()) is not None:
                     listed.append(self)
@@ -120,7 +108,7 @@ class _TrackingNorm(_ChannelNorm):
 
     def _tracked(self, state: Tree, mean: jax.Array, variance: jax.Array) -> Tree:
         def moved(old: jax.Array, seen: jax.Array) -> jax.Array:
-            new = jax.lax.stop_gradient(seen).mean(0)
+            new = jax.lax.stop_gradient(seen).reshape(-1, len(old)).mean(0)
             return ((1 - self.momentum) * old + self.momentum * new).astype(widened(old).dtype)
 
         return {"mean": moved(state["mean"], mean), "variance": moved(state["variance"], variance)}
@@ -190,9 +178,8 @@ class GroupNorm(_ChannelNorm):
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         self._check(params, x)
         shape = (x.shape[0], math.prod(x.shape[1:-1]), self.groups, self._group_size(x.shape[-1]))
-        grouped = widened(x).reshape(shape)
-        z = _standardise(grouped, *kernels.moments(grouped, (1, 3)), self.eps)
-        return _finish(self, params, z.reshape(x.shape), x)
+        z = kernels.normalise(x.reshape(shape), (1, 3), None, self.eps, None, identity)[0].reshape(x.shape)
+        return self.activation(scale_and_shift(z, params["scale"], params["bias"]) if self.affine else z)
 
     def _group_size(self, channels: int) -> int:
         if channels % self.groups:
@@ -229,6 +216,8 @@ class LayerNorm(OverLastAxes):
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         check_input(self, x)
         self._check_ends_in(x, params["scale"].shape if self.affine else self._resolved_shape(x))
-        wide = widened(x)
-        z = _standardise(wide, *kernels.moments(wide, tuple(range(-len(self.shape), 0))), self.eps)
-        return _finish(self, params, z, x)
+        axes, affine = (
+            tuple(range(x.ndim - len(self.shape), x.ndim)),
+            (params["scale"], params["bias"]) if self.affine else None,
+        )
+        return kernels.normalise(x, axes, None, self.eps, affine, self.activation)[0]

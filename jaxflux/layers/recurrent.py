@@ -44,6 +44,11 @@ def _run_in_halves(cell: Cell, params: Tree, state: Tree, x: jax.Array, mask: An
         return _where_real(inputs[1], new_state, state), y
 
     weight, inputs = params["hidden_weight"], (cell.project(params, x), mask)
+    is_by_unit = type(cell) in (LSTMCell, GRUCell) or (
+        type(cell) is RNNCell and kernels.is_formula(cell.activation)
+    )
+    if is_by_unit and (result := kernels.run_cell(cell, weight, state, *inputs)):
+        return result
     if kernels.is_tuned(x, weight):
         return kernels.recur(step, weight, params, state, inputs)
     return jax.lax.scan(lambda h, now: step(params, h, jax.tree.leaves(h)[0] @ weight, now), state, inputs)
@@ -66,6 +71,10 @@ class _Recurrent(Layer):
         cell = self._cell
         x, padded, state, time = self._unpack(x)
         state = batch_state(self, self._starter, state, x.shape[:time], compute_dtype(params))
+        if not jax.typeof(x).sharding.mesh.empty:
+            # A loop's state must be spread over the devices from the start as its input will spread it.
+            zeros = jnp.zeros_like(x[(slice(None),) * time + (0,) * (x.ndim - time)], bool)
+            state = jax.tree.map(lambda a: a + aligned(zeros, a).astype(a.dtype), state)
         mask = None if padded is None else padded.mask.T
         # A subclass that writes its own forward or apply has to be run through it.
         in_halves = isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import kernels
 from ..arrays import Tree, as_array
 from .base import OnFloats
 from .sizes import SizeError, check_input, check_sizes
@@ -30,7 +29,7 @@ def flatten(x: jax.Array) -> jax.Array:
     check_input(flatten, x)
     if not x.ndim:
         raise SizeError(flatten, "expects an input with a batch axis, but got a scalar")
-    return kernels.flatten(x)
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
 
 class Upsample(OnFloats):

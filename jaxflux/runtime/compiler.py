@@ -12,11 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ..kernels import ONE_KERNEL
 from ..traces.graph import graph_of
 from ..traces.work import NO_WORK, Work, work_of
 
-# Where a program's largest operation is this small, a call costs more than its arithmetic.
-ONE_KERNEL = 2**13
 # The time to compile one kernel grows with the square of its operations.
 _MOST_OPERATIONS = 1500
 # For a loop over no more numbers than this, waking a thread costs more than it saves.
@@ -25,11 +24,11 @@ WORTH_SPLITTING = 2**18
 # What else XLA can compile into one kernel: no sorting, scattering, callbacks or linear algebra.
 _SELF_CONTAINED = """
     abs add add_any and argmax bitcast_convert_type concatenate convert_element_type copy div
-    dot_general dynamic_slice eq erf erfc exp expm1 gather ge gt integer_pow iota is_finite jaxflux_product
+    dot_general dynamic_slice eq erf erfc exp expm1 gather ge gt integer_pow iota is_finite jaxflux_operation
     le log log1p logistic lt max min mul ne neg not one_minus_square or pad pow random_bits random_fold_in
-    random_split random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem rev rsqrt select_n
-    shift_left shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub tanh transpose
-    unstack xor
+    random_split random_unwrap random_wrap reduce_and reduce_max reduce_min reduce_or reduce_sum rem rev rsqrt
+    select_n shift_left shift_right_logical sign slice split sqrt square squeeze stack stop_gradient sub tanh
+    transpose unstack xor
 """
 
 _CUDA = {
@@ -39,21 +38,36 @@ _CUDA = {
     ),
 }
 
+# XLA's library for sums can give wrong results, as for a layer norm's gradient in JAX 0.12.2. So on a CPU
+# even the plain plan leaves it only the products.
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_SOUND = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"}
+
 Run = Callable[[list[Any], list[Any]], list[Any]]
+
+
+def jit_plainly(run: Run, platform: str) -> Run:
+    return jax.jit(run, compiler_options=_usable(_SOUND if platform == "cpu" else {}, platform))
 
 
 def jit_program(run: Run, traced: Any, platform: str, devices: int, *, threads: bool = True) -> Run:
     """`run`, which evaluates the program `traced`, compiled with the settings that suit it."""
     if devices > 1 or platform != "cpu":
         is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
-        return jax.jit(run, compiler_options=_usable(_CUDA if is_cuda and devices == 1 else {}, platform))
+        return (
+            jax.jit(run, compiler_options=_usable(_CUDA, platform))
+            if is_cuda and devices == 1
+            else jit_plainly(run, platform)
+        )
     work = work_of(graph_of(traced))
     # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.
-    options = _usable({"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}, platform)
+    options = _usable(
+        {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2} | _SOUND, platform
+    )
     skipped = ["cpu-parallel-task-assigner"] if work.largest_array <= WORTH_SPLITTING or not threads else []
     if _fits_one_kernel(traced.jaxpr, work):
         needed = {
-            "xla_cpu_experimental_ynn_fusion_type": "",
+            _LIBRARY: "",
             "xla_disable_hlo_passes": ",".join([*skipped, "tree_reduction_rewriter"]),
         }
         if _usable(needed, platform) == needed and _can_mark_calls():

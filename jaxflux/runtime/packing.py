@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from ..arrays import Signature, Tree
 from ..descriptions import Description
-from ..kernels import is_tall
 
 # An update of one array costs a fixed overhead, which joining saves. For larger ones the copy costs more.
 _SMALL_ARRAY = 1024
@@ -23,35 +22,27 @@ _MARKER = jax.ShapeDtypeStruct((3, 5, 7), jnp.float32)
 class Packing(Description, builtin=True):
     """Stands in for a `partition` of the parameters, for an optimiser that declares itself element-wise.
 
-    That optimiser then runs on the trainable arrays alone. Of the leaves at the places `multiplied`, the tall
-    ones are held transposed.
+    That optimiser then runs on the trainable arrays alone.
     """
 
     partition: Any
     optimizer: Any
     params: Signature
-    multiplied: tuple[int, ...] = ()
 
     @functools.cached_property
-    def _arrays(self) -> list[tuple[tuple[int, ...], Any, bool]]:
-        """Each trainable array's shape and dtype, and whether it is held transposed."""
-        arrays = [
-            (*array, place in self.multiplied and is_tall(array[0]))
-            for place, array in enumerate(self.params.arrays)
-        ]
-        return [arrays[place] for place in self.partition.trainable]
+    def _arrays(self) -> list[tuple[tuple[int, ...], Any]]:
+        """Each trainable array's shape and dtype."""
+        return [self.params.arrays[place] for place in self.partition.trainable]
 
     @functools.cached_property
     def _joined(self) -> list[int]:
-        small = [i for i, (shape, _, _) in enumerate(self._arrays) if math.prod(shape) <= _SMALL_ARRAY]
+        small = [i for i, (shape, _) in enumerate(self._arrays) if math.prod(shape) <= _SMALL_ARRAY]
         small = [i for i in small if self._arrays[i][1] == self._arrays[small[0]][1]]
         return small[:_MOST_JOINED] if len(small) > 1 else []
 
     def split(self, params: Tree) -> Any:
         parts = self.partition.split(params)
-        arrays = [
-            a.T if self._arrays[i][2] else a for i, a in enumerate(parts.trainable) if i not in self._joined
-        ]
+        arrays = [a for i, a in enumerate(parts.trainable) if i not in self._joined]
         arrays = [a.ravel() if _updates_faster_flat(a.shape) else a for a in arrays]
         if self._joined:
             arrays.append(jnp.concatenate([parts.trainable[i].ravel() for i in self._joined]))
@@ -59,10 +50,7 @@ class Packing(Description, builtin=True):
 
     def join(self, parts: Any, *, marked: bool = False) -> Tree:
         singles = (i for i in range(len(self._arrays)) if i not in self._joined)
-        arrays = {}
-        for i, array in zip(singles, parts.trainable):
-            shape, _, is_transposed = self._arrays[i]
-            arrays[i] = array.reshape(shape[::-1]).T if is_transposed else array.reshape(shape)
+        arrays = {i: array.reshape(self._arrays[i][0]) for i, array in zip(singles, parts.trainable)}
         if self._joined:
             shapes = [self._arrays[i][0] for i in self._joined]
             pieces = jnp.split(parts.trainable[-1], list(itertools.accumulate(map(math.prod, shapes[:-1]))))

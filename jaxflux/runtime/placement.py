@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..arrays import Tree
 from ..descriptions import Description
 from ..kernels import default_platform, tuned_for_cpu
-from .compiler import Run, jit_program
+from .compiler import Run, jit_plainly, jit_program
 
 _HOST_DATA_LIMIT = 2**30
 
@@ -117,7 +117,11 @@ class Placement(Description, builtin=True):
             return jax.make_jaxpr(replicated, return_shape=True)(*args)
 
     def compile(self, run: Run, traced: Any, tuned: bool) -> Run:
-        return jit_program(run, traced, self.platform, max(1, len(self.ids))) if tuned else jax.jit(run)
+        return (
+            jit_program(run, traced, self.platform, max(1, len(self.ids)))
+            if tuned
+            else jit_plainly(run, self.platform)
+        )
 
     def agree(self, value: int) -> int:
         """The least of all hosts' values. Clocks differ, but every host must make the same calls."""

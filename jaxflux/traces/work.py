@@ -10,7 +10,9 @@ from .graph import Graph, Operation, graph_of, inner_programs
 _NO_WORK = "broadcast_in_dim cond dynamic_update_slice optimization_barrier reshape scan while"
 NO_WORK = frozenset(_NO_WORK.split())
 _CONVOLUTION = "conv_general_dilated"
-_PRODUCTS = (_CONVOLUTION, "dot_general", "jaxflux_product")
+# An operation of ours either calls a kernel, or is a product in plain JAX.
+_OURS, _KERNEL = "jaxflux_operation", "custom_call"
+_PRODUCTS = (_CONVOLUTION, "dot_general", _OURS)
 # In multiplications of a matrix product: one number of any other operation, one that a convolution copies
 # into patches, and starting an operation.
 _NUMBER, _PATCHED, _CALL = 4, 30, 1000
@@ -28,28 +30,36 @@ class Work(NamedTuple):
 
 def work_of(graph: Graph) -> Work:
     found = list(_operations(graph, 1))
-    working = [(one.name, _size(one), repeats) for one, repeats in found if one.name not in NO_WORK]
+    working = [
+        (_kind(one), _size(one), repeats) for one, repeats in found if repeats and one.name not in NO_WORK
+    ]
     total = sum(n * (_CALL + size * (1 if name in _PRODUCTS else _NUMBER)) for name, size, n in working)
     total += _PATCHED * sum(
         n * math.prod(one.inputs[0].shape) for one, n in found if one.name == _CONVOLUTION
     )
     product = max((size for name, size, _ in working if name in _PRODUCTS), default=0)
     array = max((size for name, size, _ in working if name not in _PRODUCTS), default=0)
-    return Work(total, product, array, len(working), frozenset(one.name for one, _ in found))
+    return Work(total, product, array, len(working), frozenset(_kind(one) for one, _ in found))
 
 
 def _operations(graph: Graph, repeats: int) -> Iterator[tuple[Operation, int]]:
+    """Each with how often it runs. XLA drops what nothing needs, such as a key that no layer draws from."""
+    needed = set(map(id, graph.needed_for(graph.outputs)))
     for operation in graph.operations:
-        yield operation, repeats
+        yield operation, (runs := repeats * (id(operation) in needed))
         for inner in inner_programs(operation):
-            yield from _operations(graph_of(inner), repeats * operation.settings.get("length", 1))
+            yield from _operations(graph_of(inner), runs * operation.settings.get("length", 1))
+
+
+def _kind(operation: Operation) -> str:
+    return _KERNEL if operation.name == _OURS and operation.settings["operation"].target else operation.name
 
 
 def _size(operation: Operation) -> int:
     """The size of an operation's output or, for a product, its number of multiplications."""
     shapes = [value.shape for value in operation.inputs]
     output = max((math.prod(value.shape) for value in operation.outputs), default=0)
-    if operation.name == "jaxflux_product":
+    if _kind(operation) == _OURS:
         return math.isqrt(output * math.prod(map(math.prod, shapes)))
     if operation.name == "dot_general":
         (summed, _), _ = operation.settings["dimension_numbers"]

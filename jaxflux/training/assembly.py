@@ -50,11 +50,11 @@ def assemble(
     model, params, home = objective.forward.model, Signature(partition.marked, shapes.arrays), machine.home
     inputs = lambda rows=None: signature(batch.abstract(rows)[0])
     separability = lambda mode: Separability(model, params, mode, objective.loss, objective.class_weights)
-    forward, is_separable = forward_pass(model, params, inputs()), separability(TRAINING)
+    work, is_separable = forward_pass(model, params, inputs()), separability(TRAINING)
 
     def arranged(plan: Plan) -> tuple[Plan, Placement, int]:
         # A sharding of the user's names JAX's own devices.
-        is_free = machine.cores and "sharding_constraint" not in forward.work.primitives
+        is_free = machine.cores and "sharding_constraint" not in work.primitives
         placement = on_cores(home, plan.cores) if is_free else None
         plan = plan if placement else plan._replace(cores=0)
         return plan, placement or home, max(1, plan.cores) if members is None and microbatch is None else 1
@@ -64,14 +64,14 @@ def assemble(
     else:
         is_images = all(len(shape) > 3 for shape, _ in inputs().arrays)
         sizes = count_numbers(params.abstract()), batch.rows or 1, numbers_per_row(model, params, inputs())
-        workload = Workload(forward.work, *sizes, is_images, members, is_separable=microbatch is None)
+        workload = Workload(work, *sizes, is_images, members, is_separable=microbatch is None)
         plan, placement, sharing = arranged(plan_for_cpu(workload, max(1, machine.cores)))
         # The proof takes two more traces, so it is asked for only once a plan would use it.
         if not is_separable(batch, slice_sizes(-(-workload.rows // sharing), plan.gradient_rows)):
             whole = plan_for_cpu(workload._replace(is_separable=False), max(1, machine.cores))
             plan, placement, sharing = arranged(whole)
 
-    layout = layout_for(plan, partition, optimizer, shapes, forward.multiplied if home.is_one_cpu else ())
+    layout = layout_for(plan, partition, optimizer, shapes)
     gradient: Any = Gradient(objective, layout)
     if microbatch is None:
         sliced = Sliced(gradient, plan.gradient_rows, is_separable)

@@ -79,15 +79,9 @@ class Job:
         return params, np.asarray(self.seed, np.uint32), number, rates
 
 
-def layout_for(
-    plan: Plan, partition: Partition, optimizer: Any, shapes: Signature, multiplied: Any = ()
-) -> Any:
+def layout_for(plan: Plan, partition: Partition, optimizer: Any, shapes: Signature) -> Any:
     """How the loop holds the parameters."""
-    return (
-        Packing(partition, optimizer, shapes, multiplied)
-        if plan.packed and is_elementwise(optimizer)
-        else partition
-    )
+    return Packing(partition, optimizer, shapes) if plan.packed and is_elementwise(optimizer) else partition
 
 
 @dataclasses.dataclass

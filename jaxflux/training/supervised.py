@@ -14,6 +14,7 @@ from ..data.batches import is_at_hand, whole_batches
 from ..data.pairs import Pairs
 from ..descriptions import cached_for_builtins
 from ..evaluation import checked_batches
+from ..kernels import available_cores
 from ..layers import Layer
 from ..losses.matching import on_logits
 from ..losses.traits import declared, traits_of
@@ -21,7 +22,6 @@ from ..metrics.metric import Metric, by_name, prediction_first
 from ..metrics.reading import reading_of
 from ..prediction import uncut_warning
 from ..runtime.cpu.devices import may_use_cores
-from ..runtime.cpu.planning import available_cores
 from ..runtime.placement import Placement
 from ..runtime.plan import given_plan
 from ..traces.formulas import combine, formula_of

@@ -133,7 +133,7 @@ def test_lambdas_and_users_layers_and_losses_are_shared_where_that_is_proved(use
         ({"is_separable": False}, 2, 0, None),
         ({"members": 5}, 4, 4, 2000),
         ({"work": Work(10**5, 10**4, 10**3, 9, frozenset()), "rows": 64}, 2, 0, None),
-        ({"work": Work(10**6, 10**6, 10**4, 9, frozenset()), "rows": 64}, 2, 1, None),
+        ({"work": Work(10**6, 10**6, 10**4, 9, frozenset()), "rows": 64}, 2, 0, None),
     ],
 )
 def test_the_plan_follows_from_the_workload_and_the_cores(change, available, cores, rows):

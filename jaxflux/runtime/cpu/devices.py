@@ -90,7 +90,7 @@ class Cores(Placement, builtin=True):
         make = jax.make_jaxpr(
             lambda *args: function(*args), axis_env=[(AXIS, len(self.ids))], return_shape=True
         )
-        with tuned_for_cpu(tuned):
+        with tuned_for_cpu(tuned, threads=1):
             return make(*shapes)
 
     def compile(self, run: Run, traced: Any, tuned: bool) -> Run:

@@ -1,8 +1,7 @@
 """The rule that chooses a plan on a CPU: from the shapes and the number of cores, never from a timing."""
 
-import os
-
-from ..compiler import ONE_KERNEL, WORTH_SPLITTING
+from ...kernels import ONE_KERNEL
+from ..compiler import WORTH_SPLITTING
 from ..plan import Plan, Workload
 from ..slicing import even_rows
 
@@ -10,15 +9,11 @@ from ..slicing import even_rows
 _MEETING, _WEIGHT = 2_500_000, 100
 # Past this many, the update, which every core repeats, is most of what is left.
 _MOST_CORES = 8
-# Threads cost little on products under the first size, and gain on those over the second.
-_UNTHREADED, _WORTH_THREADS = 2**18, 2**23
+# On a product over this size, threads gain about as much as they can.
+_WORTH_THREADS = 2**23
 # What a slice of a big batch holds, to stay in cache between the forward and the backward pass: 8 MB for
 # threads that work on it together, and 2 MB on each core that has its own.
 _CACHE_NUMBERS, _CORE_NUMBERS = 2**21, 2**19
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def plan_for_cpu(job: Workload, available: int) -> Plan:
@@ -40,9 +35,7 @@ def _cores(job: Workload, available: int, in_turn: bool) -> int:
         is_one_kernel = work.largest_product * (1 if in_turn else members) <= ONE_KERNEL
         return min(available, members) if not is_one_kernel and beats_threads(min(available, members)) else 0
     cores = min(available, _MOST_CORES, job.rows, work.total // (_MEETING + _WEIGHT * job.weights))
-    if job.is_separable and job.members is None and beats_threads(cores):
-        return cores
-    return int(is_small and work.largest_product > _UNTHREADED)
+    return cores if job.is_separable and job.members is None and beats_threads(cores) else 0
 
 
 def _cache_sized_rows(job: Workload, cores: int) -> int | None:

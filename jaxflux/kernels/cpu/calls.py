@@ -1,0 +1,131 @@
+"""From a kernel's description to a call in a JAX program."""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.resources
+import math
+import threading
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .code import ZERO, Code, View
+from .host import Host, ffi_version
+
+Shape = tuple[int, ...]
+
+# In cycles: the least work for which one more thread is worth waking.
+_WORTH_A_THREAD = 40_000
+_lock = threading.Lock()
+
+
+class Target(NamedTuple):
+    """What a kernel is built for: the processor, and how many threads it may use."""
+
+    host: Host
+    threads: int
+
+    def parts_for(self, cycles: float, most: int) -> int:
+        return max(1, min(self.threads, most, int(cycles // _WORTH_A_THREAD)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A subclass describes one, for float32 arrays. Equal descriptions are compiled once."""
+
+    host: Host
+    parts: int
+
+    def write(self, code: Code) -> None:
+        raise NotImplementedError
+
+    def close(self, code: Code) -> None:
+        """Writes what runs once, after all parts."""
+
+    def call(self, arrays: list[jax.Array], shapes: list[Shape]) -> list[jax.Array]:
+        if any(array.dtype != jnp.float32 for array in arrays):
+            raise TypeError(f"{self} takes only float32")
+        with _lock:
+            name = _compiled(self, tuple(array.size for array in arrays), tuple(map(math.prod, shapes)))
+        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        return list(jax.ffi.ffi_call(name, results)(*arrays))
+
+
+def add_rows(code: Code, rows: View, total: View) -> None:
+    """Adds up what the parts have summed, in an order that is always the same."""
+    for start, count in code.tiles(total.size, code.lanes):
+        running = code.variable(ZERO)
+        for row in code.loop(rows.size // total.size):
+            term = code.load(code.moved(code.moved(rows, start), row, total.size), 0, count)
+            running.set(code.add(running.get(), term))
+        code.store(running.get(), code.moved(total, start), 0, count)
+
+
+@functools.cache
+def _compiled(kernel: Kernel, inputs: Shape, outputs: Shape) -> str:
+    """The name under which XLA knows the kernel. It follows from the code, as caches of programs need."""
+    lines, declared = [], dict[str, None]()
+    for name, write, parts in ("kernel", kernel.write, kernel.parts), ("closing", kernel.close, 1):
+        write(code := Code(kernel.host, inputs, outputs, parts, name))
+        head = f"define private void @{name}(ptr %inputs, ptr %outputs, i64 %part) #0 {{"
+        lines += [head, *code.variables, *code.lines, "ret void", "}"]
+        declared |= code.globals
+    major, minor = ffi_version()
+    handler = f"ptr %frame, ptr @kernel, i64 {kernel.parts}, ptr @closing, i32 {major}, i32 {minor}"
+    text = "\n".join(
+        [
+            "%Buffer = type { i64, ptr, i32, ptr }",
+            *declared,
+            *lines,
+            "declare ptr @jaxflux_handle(ptr, ptr, i64, ptr, i32, i32)",
+            f"define ptr @HANDLER(ptr %frame) {{ %e = call ptr @jaxflux_handle({handler}) ret ptr %e }}",
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * kernel.host.lanes}" }}',
+        ]
+    )
+    return _registered(kernel.host, text, type(kernel).__name__.lower())
+
+
+_names: set[str] = set()
+
+
+def _registered(host: Host, text: str, kind: str) -> str:
+    name = f"jaxflux_{kind}_{hashlib.sha256(f'{host}{text}'.encode()).hexdigest()[:24]}"
+    if name not in _names:
+        engine = _engine(host)
+        _add(engine, host, text.replace("@HANDLER", f"@{name}"))
+        handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(name))
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+        _names.add(name)
+    return name
+
+
+def _machine(host: Host) -> Any:
+    from llvmlite import binding as llvm
+
+    return llvm.Target.from_default_triple().create_target_machine(host.name, host.features, opt=2, jit=True)
+
+
+@functools.cache
+def _engine(host: Host) -> Any:
+    """It holds the machine code for as long as the process lives, as XLA can't forget a handler."""
+    from llvmlite import binding as llvm
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host))
+    _add(engine, host, importlib.resources.files(__package__).joinpath("ffi.ll").read_text())
+    return engine
+
+
+def _add(engine: Any, host: Host, text: str) -> None:
+    from llvmlite import binding as llvm
+
+    module, passes = llvm.parse_assembly(text), llvm.create_new_module_pass_manager()
+    module.verify()
+    # The code is tiled and vectorised as it is written, so variables need only become registers.
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(_machine(host), llvm.create_pipeline_tuning_options(1)))
+    engine.add_module(module)
+    engine.finalize_object()
+    engine.remove_module(module)
