@@ -1,5 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
+import collections
+import itertools
 import os
 from pathlib import Path
 
@@ -18,6 +20,17 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, help="run only every nth case of each parametrised test")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases = collections.defaultdict(itertools.count)
+    items[:] = [
+        item for item in items if next(cases[item.nodeid.partition("[")[0]]) % config.option.every == 0
+    ]
 
 
 @pytest.fixture(autouse=True)
