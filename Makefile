@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 # A quick selection, with each dependency at the lower bound that setup.cfg gives it.
 QUICK = tests/data tests/plot tests/saving tests/optimisers tests/test_docs.py tests/test_images.py tests/kernels/test_safety.py
 test-lowest: $(VENV)/.lowest
-	$(VENV)/bin/python -m pytest -n auto --dist worksteal -m "not slow" --every 3 $(QUICK)
+	$(VENV)/bin/python -m pytest -n auto --dist worksteal -m "not slow" --cases even $(QUICK)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -23,14 +23,13 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every", type=int, default=1, help="run only every nth case of each parametrised test")
+    parser.addoption("--cases", choices=["even", "odd"], help="half of each test's cases, counted from 0")
 
 
 def pytest_collection_modifyitems(config, items):
-    cases = collections.defaultdict(itertools.count)
-    items[:] = [
-        item for item in items if next(cases[item.nodeid.partition("[")[0]]) % config.option.every == 0
-    ]
+    if config.option.cases:
+        numbers, wanted = collections.defaultdict(itertools.count), config.option.cases == "odd"
+        items[:] = [item for item in items if next(numbers[item.nodeid.partition("[")[0]]) % 2 == wanted]
 
 
 @pytest.fixture(autouse=True)
