@@ -182,9 +182,8 @@ class Chain(_Series):
         return x
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
-        return self.wire(
-            PoolingFirst(run := Apply(self, params, training, key), self.children()), x
-        ), run.params
+        run = Apply(self, params, training, key)
+        return self.wire(PoolingFirst(run, self.children()), x), run.params
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         children = self.children().items()

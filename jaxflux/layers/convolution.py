@@ -195,18 +195,11 @@ class ConvTranspose(_Grouped):
 
     def _windows(self, space: Sizes) -> tuple[kernels.Window, ...]:
         """Those of the `Conv` that this is the transpose of."""
-        options = zip(
-            space,
-            self.kernel,
-            self._strides,
-            self._dilations,
-            self.padding,
-            per_axis(self.outpad, len(space)),
-        )
-        windows = tuple(
-            kernels.Window((n - 1) * s + d * (k - 1) + 1 - low - high + outpad, n, k, s, d, low)
-            for n, k, s, d, (low, high), outpad in options
-        )
-        if any(window.inputs < 1 for window in windows):
+        options = zip(space, self._strides, self._reach, self.padding, per_axis(self.outpad, len(space)))
+        sizes = [
+            (n - 1) * stride + reach + 1 - sum(pad) + outpad for n, stride, reach, pad, outpad in options
+        ]
+        if min(sizes) < 1:
             raise SizeError(self, f"cuts off more padding than an input of spatial size {space} gives")
-        return windows
+        lows = (low for low, _ in self.padding)
+        return tuple(map(kernels.Window, sizes, space, self.kernel, self._strides, self._dilations, lows))

@@ -216,8 +216,6 @@ class LayerNorm(OverLastAxes):
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         check_input(self, x)
         self._check_ends_in(x, params["scale"].shape if self.affine else self._resolved_shape(x))
-        axes, affine = (
-            tuple(range(x.ndim - len(self.shape), x.ndim)),
-            (params["scale"], params["bias"]) if self.affine else None,
-        )
+        axes = tuple(range(x.ndim - len(self.shape), x.ndim))
+        affine = (params["scale"], params["bias"]) if self.affine else None
         return kernels.normalise(x, axes, None, self.eps, affine, self.activation)[0]

@@ -13,9 +13,9 @@ _CONVOLUTION = "conv_general_dilated"
 # An operation of ours either calls a kernel, or is a product in plain JAX.
 _OURS, _KERNEL = "jaxflux_operation", "custom_call"
 _PRODUCTS = (_CONVOLUTION, "dot_general", _OURS)
-# In multiplications of a matrix product: one number of any other operation, one that a convolution copies
-# into patches, and starting an operation.
-_NUMBER, _PATCHED, _CALL = 4, 30, 1000
+# In multiplications of a matrix product: one number of any other operation, one that a convolution takes
+# in, and starting an operation.
+_NUMBER, _CONVOLVED, _CALL = 4, 30, 1000
 
 
 class Work(NamedTuple):
@@ -34,7 +34,7 @@ def work_of(graph: Graph) -> Work:
         (_kind(one), _size(one), repeats) for one, repeats in found if repeats and one.name not in NO_WORK
     ]
     total = sum(n * (_CALL + size * (1 if name in _PRODUCTS else _NUMBER)) for name, size, n in working)
-    total += _PATCHED * sum(
+    total += _CONVOLVED * sum(
         n * math.prod(one.inputs[0].shape) for one, n in found if one.name == _CONVOLUTION
     )
     product = max((size for name, size, _ in working if name in _PRODUCTS), default=0)
