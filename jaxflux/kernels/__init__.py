@@ -3,6 +3,7 @@
 Which form runs follows from the platform and the shapes alone (choice.py), so results repeat.
 """
 
+from .attention import attend, attention_weights, weigh_values
 from .cells import run_cell
 from .choice import (
     ONE_KERNEL,
@@ -15,13 +16,14 @@ from .choice import (
     tuned_for_cpu,
 )
 from .convolution import Window, convolve, windows_over
-from .dense import affine, einsum
+from .dense import affine
+from .gathering import take_rows
 from .layout import activate, add_bias, all_finite, classes_outward, first_largest, stored
 from .normalisation import normalise
 from .pooling import max_pool, mean_pool
 from .random import bernoulli, fold_in
 from .recurrence import recur
-from .rows import activated, attention_weights, is_formula
+from .rows import activated, is_formula
 
 __all__ = [
     "ONE_KERNEL",
@@ -31,13 +33,13 @@ __all__ = [
     "add_bias",
     "affine",
     "all_finite",
+    "attend",
     "attention_weights",
     "available_cores",
     "bernoulli",
     "classes_outward",
     "convolve",
     "default_platform",
-    "einsum",
     "first_largest",
     "fold_in",
     "is_debugging",
@@ -50,7 +52,9 @@ __all__ = [
     "recur",
     "run_cell",
     "stored",
+    "take_rows",
     "target_for",
     "tuned_for_cpu",
+    "weigh_values",
     "windows_over",
 ]

@@ -22,7 +22,7 @@ Arrays = Sequence[Any]
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """All of its arrays have one dtype. Without a `target` it has only the plain form."""
+    """Its outputs have the dtype of its first array. Without a `target` it has only the plain form."""
 
     target: Target | None
 

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ..activation_functions import gelu, identity, leakyrelu, relu, sigmoid, swish, tanh
 from .choice import ONE_KERNEL, target_for
 from .cpu.calls import Shape, Target
 from .cpu.rows import RowFormula, over_rows
-from .layout import Activation, activate, add_bias, spread_over
+from .layout import Activation, activate, add_bias
 from .operation import Arrays, Operation, WithGradient
 
 # A formula that sums along its row is written out for the whole row, which may be so many vectors long.
@@ -87,18 +86,3 @@ def activated(x: jax.Array, bias: jax.Array | None, activation: Activation) -> j
 @functools.cache
 def _after_bias(activation: Activation) -> Callable[..., Any]:
     return lambda x, bias: activation(x + bias)
-
-
-def attention_weights(logits: jax.Array) -> jax.Array:
-    """`softmax(logits)`, but zeros for a row that is all `-inf`."""
-    target = target_for_rows(logits, is_whole=True)
-    return of_one_row(target, _softmax, is_whole=True)(logits)[0] if target else _softmax(logits)
-
-
-def _softmax(logits: jax.Array) -> jax.Array:
-    spread = lambda reduced: spread_over(reduced, (logits.ndim - 1,), logits.shape)
-    shares = jnp.exp(
-        logits - spread(jax.lax.stop_gradient(logits).max(-1, initial=jnp.finfo(logits.dtype).min))
-    )
-    total = shares.sum(-1)
-    return shares * spread(1 / jnp.where(total == 0, 1.0, total))

@@ -75,23 +75,47 @@ def dot_product_attention(
     >>> output.tolist(), weights.tolist()
     ([[2.0]], [[[0.5, 0.5, 0.0]]])
     """
+    return _attention(q, k, v, bias, mask, nheads, fdrop)
+
+
+def _attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    bias: Any,
+    mask: Any,
+    nheads: int,
+    fdrop: Callable[[jax.Array], jax.Array],
+    is_causal: bool = False,
+    gives_weights: bool = True,
+) -> tuple[jax.Array, Any]:
     q, k, v = (jnp.asarray(to_dtype(as_array(x), None, keep_integers=False)) for x in (q, k, v))
     dtype = jnp.result_type(q, k, v)
     if problem := _mismatch(q, k, v, nheads):
         raise ValueError(f"attention needs {problem}, but got the shapes {q.shape}, {k.shape} and {v.shape}")
-    *batch, queries, _ = q.shape
+    batch, shape = q.shape[:-2], (*q.shape[:-2], nheads, q.shape[-2], k.shape[-2])
     q, k, v = (
         widened(x).reshape(math.prod(batch), x.shape[-2], nheads, x.shape[-1] // nheads) for x in (q, k, v)
     )
-    logits = kernels.einsum("nqhd,nkhd->nhqk", q / math.sqrt(q.shape[-1]), k)
-    logits = logits.reshape(*batch, *logits.shape[1:])
-    if bias is not None:
-        logits += _spread("bias", bias, logits.shape).astype(logits.dtype)
-    if mask is not None:
-        logits = jnp.where(_spread("mask", mask, logits.shape), logits, -jnp.inf)
-    weights = fdrop(kernels.attention_weights(logits))
-    y = kernels.einsum("nhqk,nkhd->nqhd", weights.reshape(v.shape[0], *weights.shape[-3:]), v)
-    return y.reshape(*batch, queries, nheads * v.shape[-1]).astype(dtype), weights.astype(dtype)
+    bias, mask = (
+        None if array is None else _with_one_batch_axis(_aligned(name, array, shape), batch)
+        for name, array in (("bias", bias), ("mask", mask))
+    )
+    y: Any = kernels.attend(q, k, v, mask, is_causal) if bias is None and fdrop is identity else None
+    weights = None
+    # Beside an output from one kernel, the compiler drops the weights unless the caller uses them.
+    if y is None or gives_weights:
+        weights = fdrop(kernels.attention_weights(q, k, bias, mask, is_causal).reshape(shape))
+        y = kernels.weigh_values(weights.reshape(len(v), *shape[-3:]), v) if y is None else y
+        weights = weights.astype(dtype)
+    return y.reshape(*batch, shape[-2], nheads * v.shape[-1]).astype(dtype), weights
+
+
+def _with_one_batch_axis(array: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    rest = array.shape[-3:]
+    if math.prod(array.shape[:-3]) == 1:
+        return array.reshape(1, *rest)
+    return jnp.broadcast_to(array, (*batch, *rest)).reshape(math.prod(batch), *rest)
 
 
 def _mismatch(q: jax.Array, k: jax.Array, v: jax.Array, nheads: int) -> str | None:
@@ -106,8 +130,8 @@ def _mismatch(q: jax.Array, k: jax.Array, v: jax.Array, nheads: int) -> str | No
     return None
 
 
-def _spread(name: str, array: Any, shape: tuple[int, ...]) -> jax.Array:
-    """The mask or the bias, checked and in the shape of the weights."""
+def _aligned(name: str, array: Any, shape: tuple[int, ...]) -> jax.Array:
+    """The mask or the bias, checked, and with as many axes as the weights."""
     array = jnp.asarray(array)
     if not (array.dtype == bool if name == "mask" else is_float(array)):
         raise TypeError(
@@ -123,7 +147,7 @@ def _spread(name: str, array: Any, shape: tuple[int, ...]) -> jax.Array:
             f"the {name} must broadcast to (batch, heads, queries, keys) = {shape}, "
             f"but has shape {array.shape}"
         )
-    return jnp.broadcast_to(array, shape)
+    return jnp.expand_dims(array, range(len(shape) - array.ndim))
 
 
 class MultiHeadAttention(Layer):
@@ -205,7 +229,7 @@ class MultiHeadAttention(Layer):
         q, k, v = map(project, _INPUTS, without_lengths(sequences))
         try:
             mask = self._mask(mask, sequences, q, k)
-            y, weights = dot_product_attention(q, k, v, bias, mask=mask, nheads=self.nheads, fdrop=drop)
+            y, weights = _attention(q, k, v, bias, mask, self.nheads, drop, self.causal, self.return_weights)
         except ValueError as error:
             raise SizeError(self, f"can't take this input: {error}") from None
         output: Any = project("output", y)
@@ -228,22 +252,20 @@ class MultiHeadAttention(Layer):
         return (parts[0], parts[min(1, len(parts) - 1)], parts[-1]), bias, mask
 
     def _mask(self, given: Any, sequences: tuple[Any, ...], q: jax.Array, k: jax.Array) -> jax.Array | None:
-        """Where the given mask, causality and the sequences' lengths all allow attention."""
+        """Where the given mask and the sequences' lengths allow attention."""
         if min(q.ndim, k.ndim) < 2:
-            return None  # dot_product_attention names the fault.
+            return None  # _attention names the fault.
         masks = [] if given is None else [given]
-        if self.causal:
-            if q.shape[-2] != k.shape[-2]:
-                raise ValueError(
-                    f"causal=True needs as many queries as keys, not {q.shape[-2]} and {k.shape[-2]}"
-                )
-            masks.append(make_causal_mask(q))
+        if self.causal and q.shape[-2] != k.shape[-2]:
+            raise ValueError(
+                f"causal=True needs as many queries as keys, not {q.shape[-2]} and {k.shape[-2]}"
+            )
         for sequence, other_axis in zip(sequences, (-1, -2, -2)):
             if isinstance(sequence, Padded):
                 masks.append(jnp.expand_dims(sequence.mask, (-3, other_axis)))
         shape = (*q.shape[:-2], self.nheads, q.shape[-2], k.shape[-2])
         return (
-            functools.reduce(jnp.logical_and, [_spread("mask", m, shape) for m in masks]) if masks else None
+            functools.reduce(jnp.logical_and, [_aligned("mask", m, shape) for m in masks]) if masks else None
         )
 
 

@@ -189,6 +189,49 @@ def test_attention(batch, heads, queries, keys, size, is_masked, machine):
     assert_same_derivatives(function, *args, reference=reference, machine=machine)
 
 
+@settings(max_examples=DRAWS or 12)
+@given(
+    st.sampled_from([(1,), (3,), (2, 2)]),
+    st.integers(1, 3),
+    st.sampled_from([9, 32, 50, 96, 150, 300]),
+    st.sampled_from([(3, 16), (24, 5), (32, 32)]),
+    st.booleans(),
+    st.none() | st.tuples(*[st.booleans()] * 4),
+    machines,
+)
+def test_attention_in_one_kernel(batch, heads, steps, sizes, is_causal, mask_varies, machine):
+    inner = tuple(heads * size for size in sizes)
+    layer = jf.MultiHeadAttention(7, inner, nheads=heads, causal=is_causal, return_weights=False)
+    allowed = np.tri(steps, dtype=bool) | (not is_causal)
+    masks = []
+    if mask_varies:
+        whole = *batch[-1:], heads, steps, steps
+        masks = [normal([n if varies else 1 for n, varies in zip(whole, mask_varies)])[0] > -0.5]
+        allowed = allowed & masks[0]
+
+    def reference(params, x):
+        q, k, v = (
+            (x @ params[n]["weight"]).reshape(*batch, steps, heads, -1) for n in ("query", "key", "value")
+        )
+        logits = jnp.einsum("...qhd,...khd->...hqk", q, k) / sizes[0] ** 0.5
+        seen = np.broadcast_to(allowed, logits.shape)
+        weights = jax.nn.softmax(jnp.where(seen, logits, -1e9)) * seen
+        return (
+            jnp.einsum("...hqk,...khd->...qhd", weights, v).reshape(*batch, steps, -1)
+            @ params["output"]["weight"]
+        )
+
+    function, [x] = lambda params, x: layer(params, (x, *masks)), normal((*batch, steps, 7))
+    assert_same_derivatives(function, layer.init(0), x, reference=reference, machine=machine)
+
+
+def test_attention_s_memory_grows_only_as_the_sequence_does():
+    layer = jf.MultiHeadAttention(16, nheads=2, causal=True)
+    gradient = jax.jit(jax.grad(lambda params, x: jnp.sin(layer.apply(params, x)[0][0]).sum()))
+    program = gradient.lower(layer.init(0), np.zeros((1, 8192, 16), "f")).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 8192 * 4000
+
+
 @settings(max_examples=DRAWS or 20)
 @given(
     st.sampled_from([(9001,), (13, 31, 11), (64, 48)]),

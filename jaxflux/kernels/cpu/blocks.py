@@ -9,6 +9,8 @@ from .tiles import Tile, summed_axis
 
 # Numbers that may be read again and again from a core's second cache.
 CACHED = 2**16
+# An array of more numbers is seldom in the second cache, so its next part is fetched while one is worked on.
+STREAMED = 2**17
 # So many stay in the first cache however they lie. More are copied if each is then read so many times.
 _FIRST_CACHE, _WORTH_PACKING = 2**12, 6
 # A shorter sum would spend its time on adding to the results.

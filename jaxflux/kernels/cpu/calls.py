@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.resources
 import math
+import mmap
 import threading
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ Shape = tuple[int, ...]
 
 # In cycles: the least work for which one more thread is worth waking.
 _WORTH_A_THREAD = 40_000
+_HUGE_PAGE = 2**21
 _lock = threading.Lock()
 
 
@@ -46,8 +48,8 @@ class Kernel:
         """Writes what runs once, after all parts."""
 
     def call(self, arrays: list[jax.Array], shapes: list[Shape]) -> list[jax.Array]:
-        if any(array.dtype != jnp.float32 for array in arrays):
-            raise TypeError(f"{self} takes only float32")
+        if any(array.dtype not in (jnp.float32, jnp.int32) for array in arrays):
+            raise TypeError(f"{self} takes only float32, and int32 for indices")
         with _lock:
             name = _compiled(self, tuple(array.size for array in arrays), tuple(map(math.prod, shapes)))
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
@@ -64,23 +66,42 @@ def add_rows(code: Code, rows: View, total: View) -> None:
         code.store(running.get(), code.moved(total, start), 0, count)
 
 
+def _ask_for_huge_pages(code: Code) -> None:
+    """XLA takes fresh memory for each run of a large program, and a fault for every small page of it is slow."""
+    for view in code.outputs:
+        if hasattr(mmap, "MADV_HUGEPAGE") and 4 * view.size >= _HUGE_PAGE // 2:
+            start = code.value(f"ptrtoint ptr {view.pointer} to i64")
+            ends = start, code.value(f"add i64 {start}, {4 * view.size + _HUGE_PAGE - 1}")
+            first, end = (code.value(f"and i64 {place}, {-_HUGE_PAGE}") for place in ends)
+            length = code.value(f"sub i64 {end}, {first}")
+            code.globals["declare i32 @madvise(i64, i64, i32)"] = None
+            code.value(f"call i32 @madvise(i64 {first}, i64 {length}, i32 {mmap.MADV_HUGEPAGE})")
+
+
 @functools.cache
 def _compiled(kernel: Kernel, inputs: Shape, outputs: Shape) -> str:
     """The name under which XLA knows the kernel. It follows from the code, as caches of programs need."""
     lines, declared = [], dict[str, None]()
-    for name, write, parts in ("kernel", kernel.write, kernel.parts), ("closing", kernel.close, 1):
+    stages = (
+        ("opening", _ask_for_huge_pages, 1),
+        ("kernel", kernel.write, kernel.parts),
+        ("closing", kernel.close, 1),
+    )
+    for name, write, parts in stages:
         write(code := Code(kernel.host, inputs, outputs, parts, name))
         head = f"define private void @{name}(ptr %inputs, ptr %outputs, i64 %part) #0 {{"
         lines += [head, *code.variables, *code.lines, "ret void", "}"]
         declared |= code.globals
     major, minor = ffi_version()
-    handler = f"ptr %frame, ptr @kernel, i64 {kernel.parts}, ptr @closing, i32 {major}, i32 {minor}"
+    handler = (
+        f"ptr %frame, ptr @opening, ptr @kernel, i64 {kernel.parts}, ptr @closing, i32 {major}, i32 {minor}"
+    )
     text = "\n".join(
         [
             "%Buffer = type { i64, ptr, i32, ptr }",
             *declared,
             *lines,
-            "declare ptr @jaxflux_handle(ptr, ptr, i64, ptr, i32, i32)",
+            "declare ptr @jaxflux_handle(ptr, ptr, ptr, i64, ptr, i32, i32)",
             f"define ptr @HANDLER(ptr %frame) {{ %e = call ptr @jaxflux_handle({handler}) ret ptr %e }}",
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * kernel.host.lanes}" }}',
         ]

@@ -7,6 +7,7 @@ index carries its least and greatest value, so each read or write is checked as 
 import contextlib
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,10 @@ from .host import Host
 
 # The name of a vector of float32, or a constant one.
 Vector = str
+# With narrower vectors, a masked write is missing or slow, so part of a vector is written in pieces.
+_MASKS_FROM = 16
+# Numbers in a line of the cache.
+_LINE = 16
 
 
 class OutOfBounds(Exception):
@@ -205,6 +210,11 @@ class Code:
         arguments = ("ptr", pointer), ("i32", "4"), (self.flags, self.mask(count)), (self.type, ZERO)
         return self.intrinsic(f"masked.load.v{self.lanes}f32.p0", self.type, *arguments)
 
+    def index_at(self, view: View, count: int) -> Index:
+        """An int32 from memory if it is from 0 to below `count`, and else 0."""
+        number = self.value(f"load i32, ptr {self._checked(view, 0, 1)}")
+        return self.within(Index(self.value(f"sext i32 {number} to i64"), -(2**31), 2**31), count)[1]
+
     def spread(self, view: View, offset: int) -> Vector:
         """One number from memory, in every lane."""
         return self.splat(self.value(f"load float, ptr {self._checked(view, offset, 1)}"))
@@ -213,9 +223,18 @@ class Code:
         pointer = self._checked(view, offset, count, writes=True)
         if count == self.lanes:
             self.lines.append(f"store {self.type} {vector}, ptr {pointer}, align 4")
+        elif self.lanes < _MASKS_FROM:
+            first = self.shuffle(vector, vector, range(count))
+            self.lines.append(f"store <{count} x float> {first}, ptr {pointer}, align 4")
         else:
             arguments = (self.type, vector), ("ptr", pointer), ("i32", "4"), (self.flags, self.mask(count))
             self.intrinsic(f"masked.store.v{self.lanes}f32.p0", "void", *arguments)
+
+    def prefetch(self, view: View, offset: int, count: int) -> None:
+        """Starts to bring so many numbers into the cache. This is a hint, so it may point anywhere."""
+        for start in range(offset, offset + count, _LINE):
+            arguments = ("ptr", self.moved(view, start).pointer), ("i32", "0"), ("i32", "3"), ("i32", "1")
+            self.intrinsic("prefetch.p0", "void", *arguments)
 
     def clear(self, view: View, count: int) -> None:
         pointer = self._checked(view, 0, count, writes=True)
@@ -243,7 +262,7 @@ class Code:
         return self.shuffle(first, first, [0] * self.lanes)
 
     def shuffle(self, a: Vector, b: Vector, lanes: Sequence[int]) -> Vector:
-        order = f"<{self.lanes} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return self.value(f"shufflevector {self.type} {a}, {self.type} {b}, {order}")
 
     def unzip(self, a: Vector, b: Vector) -> tuple[Vector, Vector]:
@@ -274,6 +293,18 @@ class Code:
 
 
 ZERO: Vector = "zeroinitializer"
+
+
+class Stream:
+    """Brings an array into the cache from `start` on, `pace` numbers for each step of the work beside it."""
+
+    def __init__(self, code: Code, start: View, pace: float) -> None:
+        self.code, self.pace, self._place = code, pace, code.variable(start.pointer, "ptr")
+
+    def advance(self, steps: int) -> None:
+        code, count = self.code, self.pace * steps
+        code.prefetch(View(place := self._place.get(), 0, False), 0, math.ceil(count))
+        self._place.set(code.value(f"getelementptr i8, ptr {place}, i64 {math.ceil(4 * count)}"))
 
 
 class Variable(NamedTuple):

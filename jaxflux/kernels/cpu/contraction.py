@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .axes import BIAS, OUT, A, Axis, B, Run, Slide
-from .blocks import Blocks, busiest_share
+from .blocks import STREAMED, Blocks, busiest_share
 from .calls import Kernel, add_rows
-from .code import ZERO, Code, Index, Variable, Vector, View
+from .code import ZERO, Code, Index, Stream, Variable, Vector, View
 from .formulas import of_numbers
 from .host import Host
 from .tiles import Tile, best_tile, summed_axis
@@ -28,6 +28,7 @@ class _At(NamedTuple):
     length: int = 1
     results: tuple[Index, ...] = ()
     runs: list[Run] | None = None
+    streams: tuple[Stream, ...] = ()
 
 
 Loop = Callable[..., Iterator[_At]]
@@ -103,12 +104,30 @@ class _Writer:
                 if adds or terms < summed.size
                 else None
             )
-            for at in _nested(self._loops(terms), self._moved(_At((out, *inputs)), summed.strides, start)):
+            block = self._moved(_At((out, *inputs)), summed.strides, start)
+            if self.blocks.shares_terms or self.kernel.parts == 1:
+                tiles = -(-self.tile.rows.size // self.tile.height) * -(
+                    -self.tile.columns.size // self.tile.width
+                )
+                block = self._streaming(block, summed, terms, tiles * terms, (A, B))
+            for at in _nested(self._loops(terms), block):
                 self._store(at, self._sums(at, terms), ends)
             is_first.set("false")
 
     def _moved(self, at: _At, strides: Sequence[int], index: Index | int) -> _At:
         return at._replace(views=tuple(self.code.moved(v, index, s) for v, s in zip(at.views, strides)))
+
+    def _streaming(self, at: _At, axis: Axis, count: int, steps: int, arrays: Sequence[int]) -> _At:
+        """Over so many steps, fetches the next `count` along the axis, of arrays in which it is outermost."""
+        if self.slides or count == axis.size:
+            return at
+        large = ((at.views[i], axis.strides[i]) for i in arrays if at.views[i].size > STREAMED)
+        streams = [
+            Stream(self.code, self.code.moved(view, count, stride), count * stride / steps)
+            for view, stride in large
+            if stride * axis.size == view.size
+        ]
+        return at._replace(streams=(*at.streams, *streams))
 
     # The loops over results
 
@@ -120,7 +139,7 @@ class _Writer:
         ]
         loops: list[tuple[Loop, float]] = [(partial(self._each, axis), axis.size) for axis in others]
         loops.append(panels := (partial(self._panels, terms), tile.columns.size / self.blocks.columns))
-        loops.append((self._rows, tile.rows.size / tile.height))
+        loops.append((partial(self._rows, terms), tile.rows.size / tile.height))
         loops += [
             (partial(self._each_result, s), s.results) for s in self.slides[: -1 if tile.length > 1 else None]
         ]
@@ -155,9 +174,16 @@ class _Writer:
                     code.store(code.load(source, *piece), copy, *piece)
         return at._replace(views=tuple(block if i == held else view for i, view in enumerate(at.views)))
 
-    def _rows(self, at: _At, shared: bool) -> Iterator[_At]:
+    def _rows(self, terms: int, at: _At, shared: bool) -> Iterator[_At]:
         for start, height in self.code.tiles(self.tile.rows.size, self.tile.height, shared):
-            yield self._moved(at, self.tile.rows.strides, start)._replace(height=height)
+            rows = self._moved(at, self.tile.rows.strides, start)._replace(height=height)
+            # Only where whole rows are used do they lie in one run.
+            whole = [OUT] * (at.width == self.tile.columns.size) + [A + B - self.blocks.held] * (
+                terms == self.summed.size
+            )
+            yield self._streaming(
+                rows, self.tile.rows, height, terms * -(-at.width // self.tile.width), whole
+            )
 
     def _strips(self, at: _At) -> Iterator[_At]:
         for start, width in self.code.tiles(at.width, self.tile.width):
@@ -204,8 +230,15 @@ class _Writer:
         return sums
 
     def _terms(self, at: _At, terms: int) -> Iterator[tuple[_At, int]]:
-        for start, count in self.code.tiles(terms, self.code.lanes if self.tile.lanes_are_summed else 1):
-            yield self._moved(at, self.summed.strides, start), count
+        unit = self.code.lanes if self.tile.lanes_are_summed else 1
+        # Several terms to a turn share the cost of its streams.
+        together = next(n for n in (4, 3, 2, 1) if terms % n == 0) if at.streams and unit == 1 else unit
+        for start, count in self.code.tiles(terms, together):
+            for stream in at.streams:
+                stream.advance(count)
+            turn = self._moved(at, self.summed.strides, start)
+            for term in range(0, count, unit):
+                yield self._moved(turn, self.summed.strides, term), min(unit, count)
 
     def _walk(self, slide: Slide, result: Index, at: _At) -> Iterator[_At]:
         for term, place in slide.walk(self.code, result):

@@ -126,8 +126,8 @@ end:
   ret void
 }
 
-; Runs `kernel` for each part, and then `closing` once.
-define ptr @jaxflux_handle(ptr %frame, ptr %kernel, i64 %parts, ptr %closing, i32 %major, i32 %minor) {
+; Runs `opening` once, `kernel` for each part, and `closing` once.
+define ptr @jaxflux_handle(ptr %frame, ptr %opening, ptr %kernel, i64 %parts, ptr %closing, i32 %major, i32 %minor) {
 start:
   %first.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
   %first = load ptr, ptr %first.at
@@ -153,6 +153,7 @@ run:
   %outputs.at = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
   %inputs = load ptr, ptr %inputs.at
   %outputs = load ptr, ptr %outputs.at
+  call void %opening(ptr %inputs, ptr %outputs, i64 0)
   call void @share(ptr %frame, ptr %kernel, ptr %inputs, ptr %outputs, i64 %parts)
   call void %closing(ptr %inputs, ptr %outputs, i64 0)
   ret ptr null

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .blocks import STREAMED
 from .calls import Kernel, Shape, Target, add_rows
 from .code import ZERO, Code, View
 from .formulas import Formula, Row
@@ -17,6 +18,8 @@ _BLOCK = 64
 # So many vectors side by side hide the time that an addition takes.
 _VECTORS = 4
 _CYCLES_A_VECTOR = 6
+# How many numbers ahead a run is fetched.
+_AHEAD = 1024
 
 
 class RowFormula(NamedTuple):
@@ -115,6 +118,12 @@ class Rows(Kernel):
         running = [[code.variable(ZERO) for _ in pieces(1)] for _ in sums]
         for row in code.loop(rows):
             here = [code.moved(view, row, n * self.length) for view, n in zip(matrices, (*read, *written))]
+            for view, n in zip(here, (*read, *written)):
+                if view.size > STREAMED and n == 1 < rows:
+                    # The same place in the next block, unless rows are read in one run.
+                    code.prefetch(
+                        view, rows * self.length if width < self.length else max(width, _AHEAD), width
+                    )
             results = formula.write(code, list(map(load, here, read)), known)
             for view, count, result in zip(here[len(read) :], written, results):
                 for piece, vector in zip(pieces(count), spread(result, count)):

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from .calls import Kernel, Target
-from .code import ZERO, Code
+from .code import ZERO, Code, View
 
 # For each square of lanes x lanes numbers, in cycles a lane.
 _CYCLES_A_LANE = 12
@@ -35,16 +35,21 @@ class Transposition(Kernel):
             source, result = (
                 at(view, matrix, self.rows * self.columns) for view in (*code.inputs, *code.outputs)
             )
-            for row, height in code.tiles(self.rows, code.lanes, shared=not by_matrix):
-                for column, width in code.tiles(self.columns, code.lanes):
-                    corner = at(at(source, row, self.columns), column)
-                    square = [
-                        code.load(corner, i * self.columns, width) if i < height else ZERO
-                        for i in range(code.lanes)
-                    ]
-                    for _ in range(code.lanes.bit_length() - 1):
-                        even, odd = zip(*map(code.unzip, square[::2], square[1::2]))
-                        square = [*even, *odd]
-                    corner = at(at(result, column, self.rows), row)
-                    for i in range(width):
-                        code.store(square[i], corner, i * self.rows, height)
+            write_transposed(code, source, result, self.rows, self.columns, self.columns, not by_matrix)
+
+
+def write_transposed(
+    code: Code, source: View, result: View, rows: int, columns: int, stride: int, shared: bool = False
+) -> None:
+    """The rows of the source are `stride` apart."""
+    at = code.moved
+    for row, height in code.tiles(rows, code.lanes, shared):
+        for column, width in code.tiles(columns, code.lanes):
+            corner = at(at(source, row, stride), column)
+            square = [code.load(corner, i * stride, width) if i < height else ZERO for i in range(code.lanes)]
+            for _ in range(code.lanes.bit_length() - 1):
+                even, odd = zip(*map(code.unzip, square[::2], square[1::2]))
+                square = [*even, *odd]
+            corner = at(at(result, column, rows), row)
+            for i in range(width):
+                code.store(square[i], corner, i * rows, height)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from ...arrays import Tree
+from ...kernels import take_rows
 from ...runtime.slicing import Window
 
 
@@ -41,8 +42,7 @@ class Rows:
         rows = Window((member * epochs + epoch) * length + first, size).cut(self.orders.ravel())
         # Fused with the slice, the gather would be a scalar loop, and be split over threads however small.
         rows = jax.lax.optimization_barrier(rows)
-        take = lambda a: a.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jax.tree.map(take, self.data)
+        return jax.tree.map(lambda array: take_rows(array, rows), self.data)
 
 
 @jax.tree_util.register_dataclass
