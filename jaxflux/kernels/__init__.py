@@ -14,11 +14,13 @@ from .choice import (
     is_tuned,
     target_for,
     tuned_for_cpu,
+    without_tiny_forms,
 )
 from .convolution import Window, convolve, windows_over
 from .dense import affine
-from .gathering import take_rows
-from .layout import activate, add_bias, all_finite, classes_outward, first_largest, stored
+from .gathering import look_up, take_rows
+from .layout import activate, add_bias, classes_outward, first_largest, stored
+from .lists import all_finite, target_for_list, update_all
 from .normalisation import normalise
 from .pooling import max_pool, mean_pool
 from .random import bernoulli, fold_in
@@ -54,7 +56,11 @@ __all__ = [
     "stored",
     "take_rows",
     "target_for",
+    "target_for_list",
     "tuned_for_cpu",
+    "update_all",
+    "without_tiny_forms",
+    "look_up",
     "weigh_values",
     "windows_over",
 ]

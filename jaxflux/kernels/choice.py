@@ -17,6 +17,7 @@ ONE_KERNEL = 2**13
 # Part of the key of JAX's caches, so that a function traced one way is never reused for another.
 _wanted: Any = jax.make_user_context((None, None))
 _host: Any = jax.make_user_context(None)
+_has_tiny_forms: Any = jax.make_user_context(True)
 
 
 def tuned_for_cpu(wanted: bool, threads: int | None = None) -> contextlib.AbstractContextManager[Any]:
@@ -27,6 +28,15 @@ def tuned_for_cpu(wanted: bool, threads: int | None = None) -> contextlib.Abstra
 def built_for(host: Host) -> contextlib.AbstractContextManager[Any]:
     """In a block, kernels are tiled as for other vector registers."""
     return _host(host)
+
+
+def without_tiny_forms() -> contextlib.AbstractContextManager[Any]:
+    """For a loop that can't be one kernel of XLA's anyway, where its tiny products are slower than ours."""
+    return _has_tiny_forms(False)
+
+
+def is_tiny(multiplications: int) -> bool:
+    return multiplications <= ONE_KERNEL and _has_tiny_forms.value
 
 
 def available_cores() -> int:

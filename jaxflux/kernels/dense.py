@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..activation_functions import identity
-from .choice import ONE_KERNEL, is_tuned, target_for
+from .choice import is_tiny, is_tuned, target_for
 from .cpu.products import Layout
 from .layout import Activation, activate, add_bias
 from .products import Einsum, Product, W, X, finished
@@ -28,11 +28,11 @@ def affine(
     if not is_tuned(x, weight, bias):
         return activation(add_bias(jnp.tensordot(x, weight, 1), bias))
     (inputs, outputs), rows = weight.shape, math.prod(x.shape[:-1])
-    is_tiny = rows * weight.size <= ONE_KERNEL
-    if x.ndim == 2 and is_tiny and rows >= 4 and rows * (inputs + outputs) > weight.size:
+    stays = is_tiny(rows * weight.size)
+    if x.ndim == 2 and stays and rows >= 4 and rows * (inputs + outputs) > weight.size:
         form: Einsum = _FeaturesFirst(_layouts("ir,io->or", (inputs, rows), weight.shape))
         return activate(add_bias(Product(None, form)(x.T, weight)[0], bias, 0), activation, jnp.transpose)
-    if is_tiny or (target := target_for(x)) is None:
+    if stays or (target := target_for(x)) is None:
         return activate(add_bias(jnp.tensordot(x, weight, 1), bias), activation)
     form = _Rows(_layouts("ri,io->ro", (rows, inputs), weight.shape), x.shape[:-1])
     return finished(Product(target, form), x, weight, bias, activation)
@@ -44,11 +44,9 @@ def einsum(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(formula, a, b)
     layouts = _layouts(formula, a.shape, b.shape)
     sizes = {letter: size for layout in layouts for letter, size in zip(*layout)}
-    return (
-        Product(target, Einsum(layouts))(a, b)[0]
-        if math.prod(sizes.values()) > ONE_KERNEL
-        else jnp.einsum(formula, a, b)
-    )
+    if is_tiny(math.prod(sizes.values())):
+        return jnp.einsum(formula, a, b)
+    return Product(target, Einsum(layouts))(a, b)[0]
 
 
 def _layouts(formula: str, *shapes: tuple[int, ...]) -> tuple[Layout, Layout, Layout]:

@@ -55,8 +55,3 @@ def first_largest(scores: jax.Array) -> jax.Array:
     places, count = jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis), scores.shape[axis]
     ranks = jnp.where(scores == scores.max(axis, keepdims=True), places, count)
     return jnp.where(jnp.isnan(scores), -1, ranks).min(axis)
-
-
-def all_finite(x: jax.Array) -> jax.Array:
-    """`isfinite(x).all()`, as a sum, which XLA does several times as fast."""
-    return jnp.sum(x - x) == 0 if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.array(True)

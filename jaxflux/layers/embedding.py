@@ -66,7 +66,7 @@ class _Table(Layer):
     def _look_up(self, weight: jax.Array, x: jax.Array) -> jax.Array:
         check_input(self, x)
         if _is_index(x):
-            return jnp.asarray(weight).at[x].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+            return kernels.look_up(jnp.asarray(weight), x)
         if x.shape[-1:] != weight.shape[:1]:
             raise SizeError(
                 self,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from ..arrays import Signature, Tree
 from ..descriptions import Description
+from .cpu.updating import update_in_one_pass
 
 # An update of one array costs a fixed overhead, which joining saves. For larger ones the copy costs more.
 _SMALL_ARRAY = 1024
@@ -70,14 +71,23 @@ class Packing(Description, builtin=True):
         join = lambda arrays, old: self.join(self.partition.split(old)._replace(trainable=arrays))
         return self._map_state(join, packed, before)
 
+    @property
+    def _example_state(self) -> Tree:
+        return jax.eval_shape(self.optimizer.init, _MARKER)
+
     def _map_state(self, function: Any, *states: Tree) -> Tree:
         change = lambda template, *parts: function(*parts) if template.shape == _MARKER.shape else parts[0]
-        return jax.tree.map(change, jax.eval_shape(self.optimizer.init, _MARKER), *states)
+        return jax.tree.map(change, self._example_state, *states)
 
     def update(
-        self, optimizer: Any, grads: list[Any], opt_state: Tree, parts: Any, *_: Any
+        self, optimizer: Any, apply: Any, grads: list[Any], opt_state: Tree, parts: Any, *_: Any
     ) -> tuple[Any, Tree]:
-        return optimizer.update(grads, opt_state, parts.trainable)
+        def update(params: Tree, state: Tree, grads: Tree) -> tuple[Tree, Tree]:
+            updates, state = optimizer.update(grads, state, params)
+            return apply(params, updates), state
+
+        given, example = (parts.trainable, opt_state, grads), (_MARKER, self._example_state, _MARKER)
+        return update_in_one_pass(update, example, given) or update(*given)
 
 
 def _updates_faster_flat(shape: tuple[int, ...]) -> bool:

@@ -23,6 +23,8 @@ class Plan(NamedTuple):
     inference_rows: int | None = None
     # Whether the members of an ensemble train one after another, or all in the same operations.
     members_in_turn: bool = False
+    # Whether even tiny products call our kernels, as the loop is too large to be one kernel of XLA's.
+    all_kernels: bool = False
 
 
 class Workload(NamedTuple):
@@ -31,7 +33,9 @@ class Workload(NamedTuple):
     work: Work
     weights: int
     rows: int
+    # In one row's input and layer outputs together, and in its input alone.
     numbers_per_row: int
+    inputs_per_row: int
     is_images: bool
     # How many runs train together; None for a single one.
     members: int | None

@@ -64,13 +64,22 @@ def assemble(
     else:
         is_images = all(len(shape) > 3 for shape, _ in inputs().arrays)
         sizes = count_numbers(params.abstract()), batch.rows or 1, numbers_per_row(model, params, inputs())
-        workload = Workload(work, *sizes, is_images, members, is_separable=microbatch is None)
+        workload = Workload(
+            work,
+            *sizes,
+            count_numbers(inputs(1).abstract()),
+            is_images,
+            members,
+            is_separable=microbatch is None,
+        )
         plan, placement, sharing = arranged(plan_for_cpu(workload, max(1, machine.cores)))
         # The proof takes two more traces, so it is asked for only once a plan would use it.
         if not is_separable(batch, slice_sizes(-(-workload.rows // sharing), plan.gradient_rows)):
             whole = plan_for_cpu(workload._replace(is_separable=False), max(1, machine.cores))
             plan, placement, sharing = arranged(whole)
 
+    if plan.all_kernels:
+        objective = objective._with_fields(forward=objective.forward._with_fields(all_kernels=True))
     layout = layout_for(plan, partition, optimizer, shapes)
     gradient: Any = Gradient(objective, layout)
     if microbatch is None:

@@ -1,5 +1,6 @@
 """What is minimised: any function of the parameters, or a model with its loss."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..arrays import Signature, Tree, signature, wide_dtype
 from ..descriptions import Description, parameters_of
+from ..kernels import without_tiny_forms
 from ..layers import Layer
 from ..layers.calling import inlined, setting
 from ..layers.facts import output_of, rows_are_independent
@@ -111,10 +113,12 @@ class Forward(Description, builtin=True):
 
     model: Layer
     dtype: str | None = None
+    all_kernels: bool = False
 
     def __call__(self, params: Tree, x: Any, key: jax.Array | None) -> tuple[Any, Tree]:
         given = params if self.dtype is None else cast(params, self.dtype)
-        output, new = self.model.apply(given, x, training=key is not None, key=key)
+        with without_tiny_forms() if self.all_kernels else contextlib.nullcontext():
+            output, new = self.model.apply(given, x, training=key is not None, key=key)
         return (output, new) if self.dtype is None else (cast(output, jnp.float32), new)
 
 

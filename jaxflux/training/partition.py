@@ -61,13 +61,14 @@ class Partition(Description, builtin=True):
     def update(
         self,
         optimizer: Any,
+        apply: Callable[[Tree, Tree], Tree],
         grads: list[Any],
         opt_state: Tree,
         parts: Parts,
         value: Any,
         value_of: Callable[..., Any],
     ) -> tuple[list[Any], Tree]:
-        """What to add to the trainable arrays, and the new state. A line search also gets the loss.
+        """`apply(trainable arrays, their updates)`, and the new state. A line search also gets the loss.
 
         The optimiser sees the whole tree, as it may hold a mask or an average for each array.
         """
@@ -77,7 +78,7 @@ class Partition(Description, builtin=True):
         updates, opt_state = update_of(optimizer)(
             whole, opt_state, params, value=value, grad=whole, value_fn=value_fn
         )
-        return self.split(updates).trainable, opt_state
+        return apply(parts.trainable, self.split(updates).trainable), opt_state
 
 
 def update_of(optimizer: Any) -> Callable[..., tuple[Tree, Tree]]:

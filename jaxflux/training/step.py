@@ -1,6 +1,7 @@
 """One step of gradient descent: the only one, behind `train`, `minimize` and `train_step`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -103,12 +104,17 @@ class Descend(Description, builtin=True):
             moved = params._replace(statistics=outcome.statistics)
             # For a complex number JAX gives the conjugate of the way uphill.
             grads = [jnp.conj(grad) for grad in outcome.grads]
-            updates, opt_state = self.layout.update(
-                rule, grads, opt_state, moved, outcome.figures["loss"], value_of
+            apply = functools.partial(_applied, scale)
+            trainable, opt_state = self.layout.update(
+                rule, apply, grads, opt_state, moved, outcome.figures["loss"], value_of
             )
-        if scale is not None:
-            updates = [update * scale for update in updates]
-        return moved._replace(trainable=optax.apply_updates(params.trainable, updates)), opt_state, outcome  # type: ignore[arg-type]
+        return moved._replace(trainable=trainable), opt_state, outcome
+
+
+def _applied(scale: Any, params: Tree, updates: Tree) -> Tree:
+    return optax.apply_updates(
+        params, updates if scale is None else jax.tree.map(lambda a: a * scale, updates)
+    )
 
 
 def _in_type_of(old: Any, new: Any) -> Any:

@@ -137,7 +137,9 @@ def test_lambdas_and_users_layers_and_losses_are_shared_where_that_is_proved(use
     ],
 )
 def test_the_plan_follows_from_the_workload_and_the_cores(change, available, cores, rows):
-    workload = Workload(Work(10**9, 10**9, 10**7, 9, frozenset()), 25_000, 60_000, 1000, False, None, True)
+    workload = Workload(
+        Work(10**9, 10**9, 10**7, 9, frozenset()), 25_000, 60_000, 1000, 100, False, None, True
+    )
     plan = planning.plan_for_cpu(workload._replace(**change), available)
     assert (plan.cores, plan.gradient_rows) == (cores, rows)
 

@@ -21,7 +21,9 @@ PLANS = {
     "plain": jf.plain,
     "chosen": contextlib.nullcontext,
     "sliced": lambda: planned(Plan(gradient_rows=3, inference_rows=4, members_in_turn=True)),
-    "everything": lambda: planned(Plan(tuned=True, packed=True, cores=3, gradient_rows=2, inference_rows=3)),
+    "everything": lambda: planned(
+        Plan(tuned=True, packed=True, cores=3, gradient_rows=2, inference_rows=3, all_kernels=True)
+    ),
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:microbatch= is not used")

@@ -47,13 +47,16 @@ class Kernel:
     def close(self, code: Code) -> None:
         """Writes what runs once, after all parts."""
 
-    def call(self, arrays: list[jax.Array], shapes: list[Shape]) -> list[jax.Array]:
+    def call(
+        self, arrays: list[jax.Array], shapes: list[Shape], in_place: dict[int, int] | None = None
+    ) -> list[jax.Array]:
+        """`in_place` tells for some inputs which output takes over their memory."""
         if any(array.dtype not in (jnp.float32, jnp.int32) for array in arrays):
             raise TypeError(f"{self} takes only float32, and int32 for indices")
         with _lock:
             name = _compiled(self, tuple(array.size for array in arrays), tuple(map(math.prod, shapes)))
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-        return list(jax.ffi.ffi_call(name, results)(*arrays))
+        return list(jax.ffi.ffi_call(name, results, input_output_aliases=in_place)(*arrays))
 
 
 def add_rows(code: Code, rows: View, total: View) -> None:
@@ -67,7 +70,7 @@ def add_rows(code: Code, rows: View, total: View) -> None:
 
 
 def _ask_for_huge_pages(code: Code) -> None:
-    """XLA takes fresh memory for each run of a large program, and a fault for every small page of it is slow."""
+    """XLA takes fresh memory for each run of a large program, and to fault it in by small pages is slow."""
     for view in code.outputs:
         if hasattr(mmap, "MADV_HUGEPAGE") and 4 * view.size >= _HUGE_PAGE // 2:
             start = code.value(f"ptrtoint ptr {view.pointer} to i64")

@@ -61,10 +61,11 @@ class Code:
         self.lines: list[str] = []
         self.globals: dict[str, None] = {}
         self._numbers, self._tables = itertools.count(), dict[bytes, str]()
-        self.inputs = [self._array("%inputs", i, size, False) for i, size in enumerate(inputs)]
-        self.outputs = [self._array("%outputs", i, size, True) for i, size in enumerate(outputs)]
+        self.inputs = [self._array(str(i), size, False) for i, size in enumerate(inputs)]
+        self.outputs = [self._array(str(i), size, True) for i, size in enumerate(outputs)]
 
-    def _array(self, buffers: str, number: int, size: int, is_output: bool) -> View:
+    def _array(self, number: str, size: int, is_output: bool) -> View:
+        buffers = "%outputs" if is_output else "%inputs"
         buffer = self.value(f"load ptr, ptr {self.value(f'getelementptr ptr, ptr {buffers}, i64 {number}')}")
         data = self.value(f"getelementptr %Buffer, ptr {buffer}, i32 0, i32 3")
         return View(self.value(f"load ptr, ptr {data}"), size, is_output)
@@ -182,6 +183,12 @@ class Code:
             return view
         pointer = self.value(f"getelementptr float, ptr {view.pointer}, i64 {offset.name}")
         return view._replace(pointer=pointer, low=view.low + offset.low, high=view.high + offset.high)
+
+    def among(self, arrays: Sequence[View], index: Index) -> View:
+        """One of several whole inputs, or of several whole outputs."""
+        is_output = arrays[0].is_output
+        numbers = list(map((self.outputs if is_output else self.inputs).index, arrays))
+        return self._array(self.lookup(numbers, index).name, min(view.size for view in arrays), is_output)
 
     def own(self, view: View) -> View:
         """This part's equal share of an output, beyond which it can't reach."""

@@ -19,9 +19,20 @@ _CACHE_NUMBERS, _CORE_NUMBERS = 2**21, 2**19
 def plan_for_cpu(job: Workload, available: int) -> Plan:
     # A tiny model's step is one kernel, and a large one gains nothing from sharing its calls.
     in_turn = job.members is not None and not 64 < job.weights < 2**16
+    # To cut a batch is to copy its input, which doesn't pay if that is most of what a large step reads.
+    if 2 * job.inputs_per_row > job.numbers_per_row and job.rows * job.inputs_per_row > _CACHE_NUMBERS:
+        job = job._replace(is_separable=False)
     cores = _cores(job, available, in_turn)
     rows = _cache_sized_rows(job, max(1, cores) if job.members is None else 1)
-    return Plan(tuned=True, packed=True, cores=cores, gradient_rows=rows, members_in_turn=in_turn)
+    all_kernels = job.work.largest_product > ONE_KERNEL and (job.members is None or in_turn)
+    return Plan(
+        tuned=True,
+        packed=True,
+        cores=cores,
+        gradient_rows=rows,
+        members_in_turn=in_turn,
+        all_kernels=all_kernels,
+    )
 
 
 def _cores(job: Workload, available: int, in_turn: bool) -> int:

@@ -3,9 +3,6 @@
 One program serves every stretch, so results never depend on where the host cuts the run.
 """
 
-import collections
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +21,6 @@ from .means import Means
 
 # A dispatch records at most this many epochs, and about this many numbers.
 _RECORDED_EPOCHS, RECORDED_NUMBERS = 8192, 2**20
-
-_CHECKED_TOGETHER = 32
 
 # What has stopped being finite. An earlier cause has a higher number, and hides its consequences.
 NO_FAULT, VALIDATION_LOSS, OPTIMISER_STATE, LOSS_OR_PARAMETER = range(4)
@@ -95,18 +90,7 @@ def _close(control: Control, state: TrainState, params: Tree, scores: Record) ->
 
 
 def _with_fault(fault: Any, kind: int, arrays: list[Any]) -> Any:
-    # XLA's time grows with the square of the number of sums, so arrays of one shape share theirs.
-    alike = collections.defaultdict(list)
-    for a in arrays:
-        if jnp.issubdtype(a.dtype, jnp.inexact):
-            alike[a.shape, a.dtype].append(a)
-    groups = [
-        group[i : i + _CHECKED_TOGETHER]
-        for group in alike.values()
-        for i in range(0, len(group), _CHECKED_TOGETHER)
-    ]
-    checks = [all_finite(functools.reduce(operator.add, [a - a for a in group])) for group in groups]
-    return jnp.where(jnp.stack(checks).all(), fault, jnp.maximum(fault, kind)) if checks else fault
+    return jnp.where(all_finite(*arrays), fault, jnp.maximum(fault, kind))
 
 
 class Advance(Description, builtin=True):
