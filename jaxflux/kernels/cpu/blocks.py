@@ -55,7 +55,9 @@ def blocks_for(
     shares_terms = (
         must_split and is_plain_sum and terms_are_outermost and has_small_result and parts <= summed.size
     )
-    shares_columns = must_split and not shares_terms and sizes[held] > sizes[passing] and strips >= 2 * parts
+    # A weight's gradient is split by rows, as the optimiser's update of it is.
+    held_is_largest = sizes[held] > max(sizes[passing], sizes[OUT] * terms_are_outermost * (not slides))
+    shares_columns = must_split and not shares_terms and held_is_largest and strips >= 2 * parts
 
     for_a_term = places * (columns.size if columns.strides[held] else 1)
     # Neighbouring rows of tiles then read the same lines of the other array.

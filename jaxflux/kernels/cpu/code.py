@@ -21,7 +21,7 @@ Vector = str
 # With narrower vectors, a masked write is missing or slow, so part of a vector is written in pieces.
 _MASKS_FROM = 16
 # Numbers in a line of the cache.
-_LINE = 16
+LINE = 16
 
 
 class OutOfBounds(Exception):
@@ -239,7 +239,7 @@ class Code:
 
     def prefetch(self, view: View, offset: int, count: int) -> None:
         """Starts to bring so many numbers into the cache. This is a hint, so it may point anywhere."""
-        for start in range(offset, offset + count, _LINE):
+        for start in range(offset, offset + count, LINE):
             arguments = ("ptr", self.moved(view, start).pointer), ("i32", "0"), ("i32", "3"), ("i32", "1")
             self.intrinsic("prefetch.p0", "void", *arguments)
 

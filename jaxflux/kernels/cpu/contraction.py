@@ -231,8 +231,9 @@ class _Writer:
 
     def _terms(self, at: _At, terms: int) -> Iterator[tuple[_At, int]]:
         unit = self.code.lanes if self.tile.lanes_are_summed else 1
-        # Several terms to a turn share the cost of its streams.
-        together = next(n for n in (4, 3, 2, 1) if terms % n == 0) if at.streams and unit == 1 else unit
+        # Several terms to a turn share the cost of its streams, and so few need no loop.
+        is_unrolled = unit == 1 and (at.streams or terms <= 4)
+        together = next(n for n in (4, 3, 2, 1) if terms % n == 0) if is_unrolled else unit
         for start, count in self.code.tiles(terms, together):
             for stream in at.streams:
                 stream.advance(count)

@@ -13,7 +13,7 @@ from .formulas import of_numbers
 
 # The threads share a smaller array's neighbours, and not its numbers.
 _WORTH_CUTTING = 2**11
-_CYCLES_A_VECTOR = 3
+_CYCLES_A_VECTOR = 1
 
 
 def _pieces(code: Code, lists: Sequence[Sequence[View]]) -> Iterator[tuple[list[View], int]]:

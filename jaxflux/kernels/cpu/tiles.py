@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .axes import OUT, A, Axis, B, Slide
+from .code import LINE
 from .host import Host
 
 # A core starts two multiply-adds and two loads in a cycle, and has the result of one after four.
@@ -21,7 +22,7 @@ _COMPILING = 10
 # A tile along a slide is written again for each pattern of terms, so with more it takes one result at a time.
 _MOST_PATTERNS = 16
 # Addresses that are a page apart compete for the few ways of the first cache.
-_PAGE, _WAYS = 1024, 8
+_PAGE, _WAYS, _MISS = 1024, 8, 2
 NO_AXIS = Axis("", 1, (0, 0, 0, 0))
 
 
@@ -71,6 +72,9 @@ def best_tile(
         step = max(sums / _A_CYCLE, read / _A_CYCLE, _LATENCY) + (read + 3 * vectors) / 24
         if height > _WAYS and any(stride and stride % _PAGE == 0 for stride in rows.strides[A : B + 1]):
             step *= 1.5
+        if slides and not lanes.strides[A] and summed.strides[A] % _PAGE == 0 and summed.size > _WAYS:
+            # As in a weight's gradient, where each place along the slide is then a line from further away.
+            step += _MISS * min(length, length * slides[-1].strides[A] / LINE)
         return steps * step + _LOOP * loops + _TILE + sums * (_TOTAL if lanes is summed else _STORE)
 
     def tiles() -> Iterator[tuple[float, Tile]]:
