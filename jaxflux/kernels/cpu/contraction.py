@@ -72,9 +72,26 @@ class Contraction(Kernel):
         out = code.own(code.outputs[1]) if self.blocks.shares_terms else code.outputs[0]
         self.write_on(code, out, code.inputs)
 
-    def write_on(self, code: Code, out: View, inputs: list[View], adds: bool = False) -> None:
-        """For a product within another kernel. If it `adds`, it does so to what `out` holds."""
-        _Writer(self, code).write(out, inputs, adds)
+    def write_on(
+        self,
+        code: Code,
+        out: View,
+        inputs: list[View],
+        adds: bool = False,
+        ahead: Sequence[tuple[View, int]] = (),
+    ) -> None:
+        """For a product within another kernel. If it `adds`, it does so to what `out` holds.
+
+        Meanwhile it fetches what comes `ahead`: so many numbers from each of these places.
+        """
+        steps = self.steps(summed_axis(self.axes).size)
+        streams = tuple(Stream(code, view, count / steps) for view, count in ahead if view.size > STREAMED)
+        _Writer(self, code).write(_At((out, *inputs), streams=streams), adds)
+
+    def steps(self, terms: int) -> int:
+        """How often a tile takes a term, in a product without slides."""
+        tiles = {self.tile.rows: self.tile.height, self.tile.columns: self.tile.width}
+        return terms * math.prod(-(-a.size // tiles.get(a, 1)) for a in self.axes if a.strides[OUT])
 
     def close(self, code: Code) -> None:
         if self.blocks.shares_terms:
@@ -95,7 +112,7 @@ class _Writer:
                 dataclasses.replace(s, strides=changed(s, n)) for s, n in zip(self.slides, of_slides)
             )
 
-    def write(self, out: View, inputs: list[View], adds: bool) -> None:
+    def write(self, whole: _At, adds: bool) -> None:
         code, summed = self.code, summed_axis(self.kernel.axes)
         is_first = code.variable("false" if adds else "true", "i1")
         for start, terms in code.tiles(summed.size, self.blocks.terms, shared=self.blocks.shares_terms):
@@ -104,12 +121,9 @@ class _Writer:
                 if adds or terms < summed.size
                 else None
             )
-            block = self._moved(_At((out, *inputs)), summed.strides, start)
+            block = self._moved(whole, summed.strides, start)
             if self.blocks.shares_terms or self.kernel.parts == 1:
-                tiles = -(-self.tile.rows.size // self.tile.height) * -(
-                    -self.tile.columns.size // self.tile.width
-                )
-                block = self._streaming(block, summed, terms, tiles * terms, (A, B))
+                block = self._streaming(block, summed, terms, self.kernel.steps(terms), (A, B))
             for at in _nested(self._loops(terms), block):
                 self._store(at, self._sums(at, terms), ends)
             is_first.set("false")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -48,6 +48,17 @@ class Recurrence(Kernel):
         width = count * self.units
         return code.moved(code.moved(view, first, width), step, self.sequences * width)
 
+    def _ahead(
+        self, code: Code, rows: Rows, views: list[View], counts: Sequence[int], way: int
+    ) -> list[tuple[View, int]]:
+        """The same rows a step on, in the arrays that hold every gate."""
+        width = self.gates * self.units
+        return [
+            (code.moved(view, way, self.sequences * width), rows.rows * width)
+            for view, n in zip(views, counts)
+            if n == self.gates
+        ]
+
     def write(self, code: Code) -> None:
         (*histories, products), count = code.outputs, len(self.formula.written)
         weight, inputs, starts = code.inputs[0], code.inputs[1:-count], code.inputs[-count:]
@@ -59,7 +70,8 @@ class Recurrence(Kernel):
                 read = list(
                     map(functools.partial(at, step), (products, *inputs, *histories), self.formula.read)
                 )
-                product.write_on(code, read[0], [at(step, histories[0]), weight])
+                ahead = self._ahead(code, rows, read, self.formula.read, 1)
+                product.write_on(code, read[0], [at(step, histories[0]), weight], ahead=ahead)
                 following = code.shifted(constant(1), step, 1)
                 rows.write_on(code, [*read, *(at(following, history) for history in histories)])
 
@@ -83,8 +95,10 @@ class RecurrenceGradient(Recurrence):
             for turn in code.loop(self.steps):
                 here = functools.partial(at, code.shifted(constant(self.steps - 1), turn, -1))
                 written = [here(view, self.gates) for view in code.outputs[:2]]
-                rows.write_on(code, [*now, *map(here, given, self.formula.read[len(now) :]), *written, *now])
-                product.write_on(code, now[0], [written[0], weight], adds=True)
+                views = [*map(here, given, counts := self.formula.read[len(now) :]), *written]
+                rows.write_on(code, [*now, *views, *now])
+                ahead = self._ahead(code, rows, views, (*counts, self.gates, self.gates), -1)
+                product.write_on(code, now[0], [written[0], weight], adds=True, ahead=ahead)
 
 
 def recurrence(

@@ -105,6 +105,11 @@ class Winograd(Kernel):
     def _own(self, code: Code) -> list[View]:
         return [code.own(view) for view in code.outputs[1:]]
 
+    def _ahead(self, code: Code, block: Index, images: View, later: int) -> tuple[View, int]:
+        """About the part of the images that belongs to the block so many `later`."""
+        count = images.size * self.block // math.prod(self.grid)
+        return code.moved(code.moved(images, block, count), later * count), count
+
     def _patches(
         self, code: Code, block: Index, array: View, outside: View, is_input: bool
     ) -> Iterator[tuple[Index, list[View]]]:
@@ -167,7 +172,8 @@ class WinogradForward(Winograd):
         code.clear(zeros, self.inputs)
         for block in code.loop(self.blocks, shared=True):
             self._to_planes(code, block, x, zeros, inputs, is_input=True)
-            self.product.write_on(code, outputs, [inputs, weights])
+            ahead = self._ahead(code, block, x, 1), self._ahead(code, block, code.outputs[0], 0)
+            self.product.write_on(code, outputs, [inputs, weights], ahead=ahead)
             for number, places in self._patches(code, block, code.outputs[0], waste, is_input=False):
                 for start, count in code.tiles(self.outputs, code.lanes):
                     here = code.moved(code.moved(outputs, number, self.outputs), start)
@@ -231,7 +237,8 @@ class WinogradWeightGradient(Winograd):
         for block in code.loop(self.blocks, shared=True):
             self._to_planes(code, block, code.inputs[0], zeros, inputs, is_input=True)
             self._to_planes(code, block, code.inputs[1], zeros, outputs, is_input=False)
-            self.product.write_on(code, sums, [inputs, outputs], adds=True)
+            ahead = [self._ahead(code, block, images, 1) for images in code.inputs]
+            self.product.write_on(code, sums, [inputs, outputs], adds=True, ahead=ahead)
 
     def close(self, code: Code) -> None:
         size = self.inputs * self.outputs
