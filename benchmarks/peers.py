@@ -7,7 +7,7 @@ from typing import Literal
 
 import tyro
 
-from . import report, sweep
+from . import sweep
 from .frameworks import FRAMEWORKS
 from .measuring import JOBS, describe_machine, in_new_process, measure
 from .real_models import REAL
@@ -50,6 +50,9 @@ def main(
             environment = FRAMEWORKS[framework].environment
             results += in_new_process(measure, device, framework, names, device, **environment)
             (out / "results.json").write_text(json.dumps({"machine": machine, "results": results}, indent=1))
+    # Each measuring process imports this module, and its memory mustn't count pandas and Matplotlib.
+    from . import report
+
     text = report.tables(machine, results, details=not sweep_draws)
     (out / "results.md").write_text(text)
     report.chart(machine, results, out / "chart.png")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxflux import kernels
 from jaxflux.kernels import choice
-from jaxflux.kernels.cpu import blocks, calls, host
+from jaxflux.kernels.cpu import blocks, calls, contraction, host
 
 DRAWS = int(os.environ.get("JAXFLUX_DRAWS", 0))
 # Lanes, registers and threads. LLVM splits a vector that is wider than this machine's.
@@ -31,6 +31,7 @@ def on_machine(machine):
         choice.built_for(host.find_host()._replace(lanes=lanes, registers=registers)),
         mock.patch.object(calls, "_WORTH_A_THREAD", 50),
         mock.patch.multiple(blocks, CACHED=500, _FEWEST_TERMS=4, _FIRST_CACHE=8, _WORTH_PACKING=2),
+        mock.patch.object(contraction, "STREAMED", 1000),
     ):
         yield
 

@@ -45,7 +45,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, is_causal: bool)
 def _masked(logits: jax.Array, bias: Any, mask: Any, is_causal: bool) -> jax.Array:
     if bias is not None:
         logits += bias.astype(logits.dtype)
-    for allowed in mask, jnp.tri(*logits.shape[2:], dtype=bool) if is_causal else None:
+    for allowed in mask, jnp.tri(logits.shape[-1], dtype=bool) if is_causal else None:
         if allowed is not None:
             logits = jnp.where(jnp.broadcast_to(allowed, logits.shape), logits, -jnp.inf)
     return logits

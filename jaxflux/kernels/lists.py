@@ -23,7 +23,11 @@ def target_for_list(arrays: Sequence[jax.Array]) -> Target | None:
 
 
 def update_all(
-    target: Target, function: Callable[..., Any], changing: list[Arrays], fixed: list[Arrays], scalars: Arrays
+    target: Target,
+    function: Callable[..., Any],
+    changing: Sequence[Arrays],
+    fixed: Sequence[Arrays],
+    scalars: Arrays,
 ) -> list[Arrays]:
     """`function(*changing, *fixed, *scalars)` gives the next `changing`, number by number, in each array."""
     length, arrays = len(changing[0]), (array for arrays in (*changing, *fixed) for array in arrays)

@@ -140,6 +140,13 @@ def test_shard_map_checkpoint_and_eager_gradients(expected):
     assert_close(jax.grad(loss)(MODEL.init(0)), expected)
 
 
+def test_a_row_number_from_memory_can_t_reach_outside():
+    array = np.arange(4 * 9000, dtype="f").reshape(4, -1)
+    with kernels.tuned_for_cpu(True, threads=2):
+        taken = jax.jit(kernels.take_rows)(array, np.int32([3, 4, -1, 2**31 - 1]))
+    np.testing.assert_array_equal(taken, array[[3, 0, 0, 0]])
+
+
 def test_a_mean_pool_has_a_transpose():
     transposed = jax.linear_transpose(lambda x: jf.MeanPool((2,))({}, x), jnp.zeros((1, 5, 1)))
     assert transposed(jnp.float32([[[2], [4]]]))[0].ravel().tolist() == [1, 1, 2, 2, 0]

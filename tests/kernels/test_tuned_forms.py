@@ -29,7 +29,7 @@ MODELS = {
     "gru": (jf.Chain(jf.GRUv3(3, 4), jf.last_step), (5, 3)),
     "attention": (
         jf.Chain(jf.MultiHeadAttention(6, nheads=2, return_weights=False), jf.mean_over_time),
-        (5, 6),
+        (11, 6),
     ),
 }
 

@@ -42,7 +42,8 @@ def update_in_one_pass(
 
     `example` has one array's shape and dtype wherever `given` has a list of arrays.
     """
-    entries = jax.tree.structure(example).flatten_up_to(given)
+    structure: Any = jax.tree.structure(example)
+    entries = structure.flatten_up_to(given)
     lists = [entry for entry in entries if isinstance(entry, list)]
     if not (target := kernels.target_for_list([array for arrays in lists for array in arrays])):
         return None
@@ -61,9 +62,7 @@ def update_in_one_pass(
     numbers = [1 / jnp.float32(a) if inverts else jnp.float32(a) for a, (_, inverts) in zip(values, scalars)]
     new = iter(kernels.update_all(target, formula, lists[:-1], lists[-1:], numbers))
     others = iter(values[len(scalars) :])
-    return jax.tree.structure(shapes).unflatten(
-        next(new if value.shape else others) for value in graph.outputs
-    )
+    return jax.tree.map(lambda shape: next(new if shape.shape else others), shapes)
 
 
 def _split(graph: Graph) -> tuple[_Formula, list[tuple[Value, bool]]] | None:
