@@ -45,9 +45,9 @@ def fold_in(key: jax.Array, number: Any) -> jax.Array:
 
 def bernoulli(key: jax.Array, chance: np.float32, shape: tuple[int, ...]) -> jax.Array:
     """`jax.random.bernoulli`."""
-    if not _is_threefry(key) or math.prod(shape) >= 2**32:
+    if not _is_threefry(key) or jax.export.is_symbolic_dim(size := math.prod(shape)) or size >= 2**32:
         return jax.random.bernoulli(key, chance, shape)
-    a, b = _threefry(jax.random.key_data(key), jax.lax.iota(np.uint32, math.prod(shape)))
+    a, b = _threefry(jax.random.key_data(key), jax.lax.iota(np.uint32, size))
     return stored(
         (a ^ b) >> np.uint32(32 - _FRACTION) < np.uint32(math.ceil(float(chance) * 2**_FRACTION))
     ).reshape(shape)

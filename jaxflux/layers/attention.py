@@ -106,7 +106,7 @@ def _attention(
     # Beside an output from one kernel, the compiler drops the weights unless the caller uses them.
     if y is None or gives_weights:
         weights = fdrop(kernels.attention_weights(q, k, bias, mask, is_causal).reshape(shape))
-        y = kernels.weigh_values(weights.reshape(len(v), *shape[-3:]), v) if y is None else y
+        y = kernels.weigh_values(weights.reshape(v.shape[0], *shape[-3:]), v) if y is None else y
         weights = weights.astype(dtype)
     return y.reshape(*batch, shape[-2], nheads * v.shape[-1]).astype(dtype), weights
 

@@ -130,6 +130,14 @@ def test_one_trace_serves_every_platform_and_an_export_holds_no_kernel(expected)
     assert_close(jax.export.deserialize(exported.serialize()).call(MODEL.init(0), IMAGES), expected)
 
 
+def test_attention_and_dropout_export_with_a_free_batch_size():
+    attention = jf.MultiHeadAttention(32, nheads=2, causal=True, return_weights=False)
+    model, [x] = jf.Chain(attention, jf.Dropout(0.5)), normal((5, 40, 32))
+    function = jax.jit(lambda x: model.apply(model.init(0), x, training=True, key=jax.random.key(1))[0])
+    exported = jax.export.export(function)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 40, 32"), "f"))
+    assert_close(exported.call(x), function(x))
+
+
 def test_shard_map_checkpoint_and_eager_gradients(expected):
     mesh, whole = Mesh(jax.devices()[:1], ("rows",)), PartitionSpec()
     sharded = jax.shard_map(
