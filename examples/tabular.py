@@ -25,8 +25,8 @@ def main() -> dict[str, float]:
     rest, (x_test, y_test) = jf.datasets.split(table, 0.3)
     training, validation = jf.datasets.split(rest, 0.3)
 
-    # The BatchNorm in front puts the columns on one scale, and keeps that scale in the parameters.
-    model = jf.Chain(jf.BatchNorm(3), jf.Dense(3, 32, jf.relu), jf.Dense(32, 2))
+    # The first layer puts the columns on one scale, and never trains.
+    model = jf.Chain(jf.Standardise.fit(training[0]), jf.Dense(3, 32, jf.relu), jf.Dense(32, 2))
     run = jf.train(
         model,
         model.init(0),

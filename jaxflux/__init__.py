@@ -34,7 +34,7 @@ from .training import *
 from .trees import *
 
 if TYPE_CHECKING:
-    from . import datasets, export, images, interop, plot  # noqa: F401
+    from . import datasets, export, images, interop, plot, sklearn  # noqa: F401
 
 __version__ = "0.1.0"
 # Type checkers can't compute this list, and follow the imports above.
@@ -56,7 +56,7 @@ if not TYPE_CHECKING:
     ]
 
 # These load heavy libraries, so each is imported when first used.
-_ON_DEMAND = ("datasets", "export", "images", "interop", "plot")
+_ON_DEMAND = ("datasets", "export", "images", "interop", "plot", "sklearn")
 
 
 def __getattr__(name: str) -> ModuleType:

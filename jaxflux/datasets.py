@@ -1,4 +1,4 @@
-"""Data sets as arrays: the MNIST family, folders of photos, CSV files and tensorflow-datasets."""
+"""Data sets as arrays: the MNIST family, folders of photos, tables and tensorflow-datasets."""
 
 from typing import TYPE_CHECKING, Any
 

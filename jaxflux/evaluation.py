@@ -10,6 +10,7 @@ import numpy as np
 
 from .arrays import Signature, Tree, count_numbers, signature
 from .data.batches import Peekable, whole_batches
+from .data.naming import names_of
 from .data.pairs import Pairs
 from .layers import Layer
 from .layers.nesting import as_layer
@@ -17,7 +18,7 @@ from .losses.traits import LOGIT, LossTraits, traits_of
 from .metrics.metric import Metric, by_name
 from .metrics.reading import reading_of
 from .prediction import as_arrays, predictions
-from .results import params_of
+from .results import as_one, names_in, params_of
 from .runtime.memory import Trimmer
 
 __all__ = ["evaluate"]
@@ -40,8 +41,12 @@ def evaluate(model: Any, params: Tree, data: Any, metrics: Any) -> dict[str, Any
     >>> jf.evaluate(model, params, ([[1], [2]], [[1], [4]]), [jf.mse, jf.mae])
     {'mse': 2.0, 'mae': 1.0}
     """
-    model, params, functions = as_layer(model), as_arrays(params_of(params)), by_name(metrics)
-    reader, batches = Pairs(model, params), whole_batches(data)
+    model, run = as_one(model, params)
+    model, params, functions = as_layer(model), as_arrays(params_of(run)), by_name(metrics)
+    reader, batches = (
+        Pairs(model, params, names=names_in(run) or names_of(model, (None, None))),
+        whole_batches(data),
+    )
     if not isinstance(batches, list):
         batches = Peekable(batches)
     [first] = batches.peek(1) if isinstance(batches, Peekable) else batches

@@ -14,7 +14,7 @@ from .layers import Layer
 from .layers.calling import compute_dtype, placeholder
 from .layers.facts import INFERENCE, rows_are_independent
 from .layers.nesting import as_layer
-from .results import params_of
+from .results import as_one, names_in, params_of
 from .runtime.placement import Placement
 from .runtime.plan import given_plan
 from .runtime.programs import program
@@ -34,15 +34,18 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     """`model(params, x)` as NumPy arrays, compiled, and computed a slice of rows at a time.
 
     `x` may be memory-mapped, and `params` a `Run`, which stands for its best parameters if it has kept any.
-    A slice has `batch_size` rows, or by default is sized from the model. A model of which the trace doesn't
-    prove that it treats each row by itself runs whole.
+    A frame's columns are found by the names that the run or the model knows. A slice has `batch_size` rows,
+    or by default is sized from the model. A model of which the trace doesn't prove that it treats each row by
+    itself runs whole.
 
     >>> model = jf.Dense(3, 2)
     >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape
     (100000, 2)
     """
-    model, params = as_layer(model), params_of(params)
+    model, params = as_one(model, params)
+    model, names, params = as_layer(model), names_in(params), params_of(params)
     if type(x) is not np.ndarray or x.dtype.kind != "f":
+        x = model._by_name(x, names)
         x = (
             model.convert(x, wide_dtype(compute_dtype(params)))
             if isinstance(x, list)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import enum
+from typing import Any
 
 import jax
 import numpy as np
 
 from .arrays import Tree
+from .columns import Names
 
 
 @jax.tree_util.register_dataclass
@@ -17,7 +19,8 @@ class Run:
     `epoch` and `step` count what is complete, and `history` has one value for each complete epoch.
     `best_params` are those of the epoch with the lowest `val_loss`, where `patience=` asked for them.
     Where a run has them, `predict`, `evaluate` and the exports use those. `cursor` is what else it takes to
-    continue: the seed, the place within an epoch, and what the optimiser's state means.
+    continue: the seed, the place within an epoch, and what the optimiser's state means. `names` has the
+    `inputs`, `outputs` and `classes` of data that came with names. Later data is matched to them.
 
     >>> model = jf.Dense(1, 1)
     >>> run = jf.train(model, model.init(0), jf.mse, ([[1], [2]], [[2], [4]]), jf.Descent(), epochs=3)
@@ -33,6 +36,7 @@ class Run:
     best_params: Tree = None
     cursor: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     diverged: bool = False
+    names: Names | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __repr__(self) -> str:
         last = "".join(
@@ -43,8 +47,28 @@ class Run:
         return f"Run(epoch={self.epoch}, step={self.step}{last}{', diverged' * bool(self.diverged)})"
 
 
+class Several:
+    """The base of `Runs`, for the code beneath training that takes them in place of parameters."""
+
+    def as_one(self, model: Any = None) -> tuple[Any, Run]:
+        raise NotImplementedError
+
+
+def as_one(model: Any, params: Tree) -> tuple[Any, Tree]:
+    """The model and its parameters or, for several runs, their ensemble and its."""
+    return params.as_one(model) if isinstance(params, Several) else (model, params)
+
+
+def names_in(params_or_run: Tree) -> Names | None:
+    return params_or_run.names if isinstance(params_or_run, Run) else None
+
+
 def params_of(params_or_run: Tree) -> Tree:
     """The parameters that a `Run` stands for: its best if it has kept them, and else its last."""
+    if isinstance(params_or_run, Several):
+        raise TypeError(
+            "these are several runs: use runs.predict(x), runs.best(), or model, run = runs.as_one()"
+        )
     if not isinstance(params_or_run, Run):
         return params_or_run
     return params_or_run.params if params_or_run.best_params is None else params_or_run.best_params

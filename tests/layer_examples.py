@@ -83,4 +83,10 @@ EXAMPLES = {
     "GRUv3": sized(lambda n: jf.GRUv3(n, 3), SEQUENCES),
     "Recurrence": sized(lambda n: jf.Recurrence(jf.GRUCell(n, 3), return_state=True), SEQUENCES),
     "MultiHeadAttention": sized(lambda n: jf.MultiHeadAttention(n, nheads=2, bias=True), SEQUENCES),
+    "Ensemble": sized(lambda n: jf.Ensemble(jf.Dense(n, 3, jf.tanh), 2), VECTORS),
+    "Standardise": Example(jf.Standardise([1, -2], [0.5, 4]), floats(2), floats(3)),
+    "Impute": Example(jf.Impute([1, -2], [1]), floats(2), floats(3)),
+    "Encode": Example(
+        jf.Encode([jf.Column("a"), jf.Column("b", categories=["c"], has_others=True)]), floats(2), floats(3)
+    ),
 }

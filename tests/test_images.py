@@ -1,4 +1,5 @@
 import colorsys
+import struct
 
 import numpy as np
 import pytest
@@ -140,3 +141,14 @@ def test_published_colour_means(real_data, name, raw, without_background):
     photo = jf.images.read(real_data("fruits-360") / "Training" / name)
     means = jf.images.colour_features([photo, jf.images.remove_background(photo)])
     np.testing.assert_allclose(means, [raw, without_background], atol=0.002)
+
+
+@pytest.mark.parametrize(("bits", "white_is_zero", "expected"), [(16, True, [1, 0]), (12, False, [0, 1])])
+def test_a_tiff_follows_its_own_tags(bits, white_is_zero, expected, tmp_path):
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: int(not white_is_zero), 273: 8, 278: 1, 279: bits // 4}
+    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    pixels = (2**bits - 1).to_bytes(bits // 4).ljust(4, b"\0")
+    (tmp_path / "a.tif").write_bytes(
+        b"II*\0\x0c\0\0\0" + pixels + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+    assert jf.images.read(tmp_path / "a.tif")[0, :, 0].tolist() == expected

@@ -14,6 +14,15 @@ ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
+FROM_TABLE_TO_FMU = """
+import fmpy, jaxflux as jf
+from jaxflux.sklearn import Regressor
+frame = jf.datasets.table("pump.csv")
+fit = Regressor().fit(frame.drop(columns="head"), frame["head"])
+fit.export("pump.fmu")
+print(fmpy.simulate_fmu("pump.fmu")["head"][-1])
+"""
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs a git checkout"),
@@ -77,3 +86,8 @@ def test_the_installed_experiments_run_with_no_checkout_and_no_data(source, repo
     assert str(site) in python("-c", "import importlib.util as u; print(u.find_spec('jaxflux').origin)")
     assert metrics("xor")["accuracy"] >= 0.96
     assert metrics("fruits")["test_accuracy"] == 1
+    if source == "wheel":
+        (tmp_path / "pump.csv").write_text(
+            "flow,head\n" + "".join(f"{q},{50 - q * q / 100}\n" for q in range(60))
+        )
+        assert float(python("-c", FROM_TABLE_TO_FMU)) == pytest.approx(50 - 29.5**2 / 100, abs=0.05)

@@ -39,7 +39,7 @@ def _holds_tensors(part: Any) -> bool:
 def whole_batches(data: Any) -> Iterable[Any]:
     """`data` as batches that are as large as possible, since order and batch size don't change a figure."""
     if is_plain(data, DataLoader):
-        return [data.data]
+        return [data.data if data.named is None else data.named]
     return [data] if is_one_batch(data) else map(as_batch, data)
 
 

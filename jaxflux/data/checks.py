@@ -1,12 +1,13 @@
 """Checks on the values of data, made on the host before any step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..arrays import Tree, is_float, on_host, widened
+from ..columns import Column, title
 from ..kernels import all_finite
 from ..layers.padded import aligned
 from ..losses.ctc import are_labels, frames_needed
@@ -23,15 +24,18 @@ def pieces(array: Any) -> Iterator[slice]:
     return (slice(first, first + rows) for first in range(0, len(array), rows))
 
 
-def check_finite(tree: Tree, name: str, weights: Any = None) -> None:
-    """Refuses NaN and infinity by their row, except in entries that `weights` masks out."""
+def check_finite(
+    tree: Tree, name: str, weights: Any = None, *, gaps: bool = False, columns: Sequence[Column] = ()
+) -> None:
+    """Refuses infinity, and NaN unless `gaps` are allowed, except in entries that `weights` masks out."""
     for array in _plain_arrays(tree):
         if not is_float(array) or (not on_host(array) and _all_finite(array)):
             continue
         array = np.atleast_1d(np.asarray(array))
         for rows in pieces(array):
             if not (finite := np.isfinite(array[rows])).all():
-                refuse(array, ~finite, rows, weights, f"{name} must be finite")
+                bad = np.isinf(array[rows]) if gaps else ~finite
+                refuse(array, bad, rows, weights, f"{name} must be finite", columns)
 
 
 def _plain_arrays(tree: Tree) -> list[Any]:
@@ -65,13 +69,18 @@ def check_weights(weights: Any, name: str) -> None:
         refuse(weights, weights < 0, slice(0, None), None, f"{name} must not be negative")
 
 
-def refuse(array: np.ndarray, bad: np.ndarray, rows: slice, weights: Any, rule: str) -> None:
+def refuse(
+    array: np.ndarray, bad: np.ndarray, rows: slice, weights: Any, rule: str, columns: Sequence[Column] = ()
+) -> None:
     """Names the first bad entry among `rows` that counts."""
     if weights is not None and weights.shape == array.shape[: weights.ndim]:
         bad = bad & aligned(np.asarray(weights[rows]) != 0, bad)
     if bad.any():
         row, *column = (int(i) for i in np.unravel_index(bad.argmax(), bad.shape))
         value = str(array[rows][(row, *column)]).replace("nan", "NaN")
-        raise ValueError(
-            f"{rule}, but row {rows.start + row} has {value}" + f" at index {column}" * bool(column)
-        )
+        where = f" at index {column}" * bool(column)
+        if array.shape[1:] == (len(columns),):
+            where = f" in {title(columns, column[0])}" + ". To fill gaps, start the model with jf.Impute" * (
+                value == "NaN"
+            )
+        raise ValueError(f"{rule}, but row {rows.start + row} has {value}{where}")

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import jax
 
+from ..columns import is_frame
+
 
 class DataUnavailableError(FileNotFoundError):
     """A data set is not on this machine and couldn't be downloaded. The message says what to put where.
@@ -19,8 +21,8 @@ class DataUnavailableError(FileNotFoundError):
 class Dataset(tuple[Any, Any]):
     """The tuple `(x, y)`, with a row a sample, that also remembers its names.
 
-    `classes[i]` is the name of class `i`, and `features[j]` that of column `j` of a table's `x`.
-    Each is empty where it doesn't apply.
+    `classes[i]` is the name of class `i`, and `features[j]` and `targets[j]` those of column `j` of a
+    table's `x` and `y`. Each is empty where it doesn't apply.
 
     >>> data = jf.datasets.Dataset((np.eye(2), np.array([1, 0])), classes=["apple", "banana"])
     >>> x, y = data
@@ -30,12 +32,17 @@ class Dataset(tuple[Any, Any]):
 
     classes: tuple[str, ...]
     features: tuple[str, ...]
+    targets: tuple[str, ...]
 
     def __new__(
-        cls, arrays: Iterable[Any], classes: Iterable[str] = (), features: Iterable[str] = ()
+        cls,
+        arrays: Iterable[Any],
+        classes: Iterable[str] = (),
+        features: Iterable[str] = (),
+        targets: Iterable[str] = (),
     ) -> Self:
         self = super().__new__(cls, arrays)
-        self.classes, self.features = tuple(classes), tuple(features)
+        self.classes, self.features, self.targets = tuple(classes), tuple(features), tuple(targets)
         return self
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
@@ -45,6 +52,12 @@ class Dataset(tuple[Any, Any]):
     def tree_unflatten(cls, _: None, arrays: Iterable[Any]) -> Self:
         # The names stay behind, so that they never make JAX compile again.
         return cls(arrays)
+
+
+def has_names(batch: Any) -> bool:
+    if isinstance(batch, Dataset) and (batch.features or batch.classes):
+        return True
+    return is_frame(batch) or (isinstance(batch, tuple) and any(map(has_names, batch)))
 
 
 def natural_order(name: str) -> tuple[list[Any], str]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..arrays import Tree, as_seed, count_rows, map_arrays, on_host, unmasked
+from .dataset import has_names
 
 # Shuffled orders are drawn for as many epochs at once as fill this many indices.
 _BLOCK_INDICES = 2**18
@@ -29,6 +30,8 @@ class DataLoader:
     """
 
     data: Tree
+    # The frames or the `Dataset` that the arrays came from, which have their names.
+    named: Tree = None
     rows: int
     batch_size: int
     shuffle: bool
@@ -47,7 +50,7 @@ class DataLoader:
         ):
             raise TypeError("a list is one array to a DataLoader: pass several as a tuple, (x, y)")
         self.data = map_arrays(lambda a: a if isinstance(a, jax.Array) else np.asarray(unmasked(a)), data)
-        self.rows = count_rows(self.data)
+        self.rows, self.named = count_rows(self.data), data if has_names(data) else None
         if not partial and batch_size > self.rows:
             raise ValueError(
                 f"partial=False leaves no batch: batch_size is {batch_size}, of {self.rows} rows"
@@ -56,6 +59,10 @@ class DataLoader:
         self.shuffle, self.partial, self.seed = shuffle, partial, as_seed(seed)
         self._passes = 0
         self._block: tuple[tuple[int, int], np.ndarray] | None = None
+
+    def holding(self, data: Tree) -> "DataLoader":
+        """A loader with these settings, for other data of as many rows."""
+        return DataLoader(data, self.batch_size, shuffle=self.shuffle, partial=self.partial, seed=self.seed)
 
     def __len__(self) -> int:
         return self.rows // self.batch_size + (self.partial and self.rows % self.batch_size > 0)

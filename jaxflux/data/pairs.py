@@ -1,5 +1,6 @@
 """What a batch `(x, y)` or `(x, y, weights)` means for a model and a loss: its dtypes and its checks."""
 
+import operator
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from ..arrays import (
     to_dtype,
     wide_dtype,
 )
+from ..columns import Names
 from ..descriptions import parameters_of
 from ..layers import Layer
 from ..layers.calling import compute_dtype
@@ -24,8 +26,11 @@ from ..layers.facts import Output, output_of
 from ..layers.padded import Padded, aligned, all_padded, cleared
 from ..losses.matching import check_squashing
 from ..losses.traits import CLASSES, SEQUENCES, VALUES, LossTraits, declared, traits_of
+from .batches import is_plain, whole_batches
 from .checks import check_finite, check_labels, check_weights
+from .loader import DataLoader
 from .masks import output_masks
+from .naming import in_order, names_of, with_ranges_of
 
 # So many rows show what a model gives, where its trace doesn't.
 _SAMPLE_ROWS = 16
@@ -34,22 +39,44 @@ _SAMPLE_ROWS = 16
 class Pairs:
     """Reads batches. Of one that stands for a whole data set, the model takes so many `rows` at a time."""
 
-    def __init__(self, model: Layer, params: Tree, loss: Any = None) -> None:
-        self.model, self.params, self.loss = model, params, loss
+    def __init__(self, model: Layer, params: Tree, loss: Any = None, names: Names | None = None) -> None:
+        self.model, self.params, self.loss, self.names = model, params, loss, names
+        self._learns_names = False
         self.shapes, self.dtype = signature(params), wide_dtype(compute_dtype(params))
         # The first inputs seen, for a look at what the model gives.
         self._sample: Any = None
         self._outputs: dict[Signature, Output] = {}
         self._traits = traits if (traits := declared(loss)).function else None
 
+    def learn_names(self, data: Any) -> Any:
+        """Takes the names of the training data, unless it has some. Gives that data in their order."""
+        self._learns_names = self.names is None
+        if not (is_plain(data, DataLoader) or isinstance(data, tuple)):
+            return data
+        [batch] = whole_batches(data)
+        ordered = self._in_order(batch)
+        if self.names is not None:
+            self.names = with_ranges_of(self.names, ordered)
+        if not isinstance(data, DataLoader):
+            return ordered
+        return data if all(map(operator.is_, ordered, data.data)) else data.holding(ordered)
+
+    def _in_order(self, batch: Any) -> tuple[Any, ...]:
+        parts = _parts(batch)
+        batch = batch if len(parts) == len(batch) else parts
+        if self._learns_names:
+            self.names, self._learns_names = names_of(self.model, batch), False
+        return in_order(self.model, self.names, batch)
+
     def convert(self, batch: Any, rows: int | None = None) -> Tree:
         """The batch as arrays of the dtypes that training takes."""
-        x = self.model.convert(_parts(batch)[0], self.dtype)
+        batch = self._in_order(batch)
+        x = self.model.convert(batch[0], self.dtype)
         return x, *self._truth((x, *batch[1:]), rows)
 
     def ready(self, batch: Any, rows: int | None = None) -> Tree:
         """`convert`, but for inputs that are arrays, since a copy of them all might not fit."""
-        x = _parts(batch)[0]
+        x = (batch := self._in_order(batch))[0]
         holds_lists = any(map(_is_list, jax.tree.leaves(x, is_leaf=_is_list)))
         x = self.model.convert(x, self.dtype) if holds_lists else map_arrays(as_array, x)
         return x, *self._truth((x, *batch[1:]), rows)
@@ -76,7 +103,12 @@ class Pairs:
         x, y, weights = (*batch, None)[:3]
         if weights is not None:
             check_weights(weights, f"the weights of {name}")
-        check_finite(cleared(x).x if isinstance(x, Padded) else x, f"the inputs of {name}")
+        check_finite(
+            cleared(x).x if isinstance(x, Padded) else x,
+            f"the inputs of {name}",
+            gaps=bool(self.model._fills_gaps),
+            columns=self.names.inputs if self.names else (),
+        )
         check_finite(y, f"the targets of {name}", weights)
         if self.loss is not None and hasattr(y, "dtype"):
             traits = self.traits(batch, rows)

@@ -83,8 +83,11 @@ def _plain(image: Image.Image) -> tuple[Image.Image, int]:
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         # Pillow's conversion to RGB would clip 16-bit grey at 255, not scale it.
         levels = np.asarray(image).astype(np.float32)
-        levels[levels == image.info.get("transparency", -1)] = 65535
-        return Image.fromarray(levels), 65535
+        tags = getattr(image, "tag_v2", {})
+        white = 2 ** int(np.ravel(tags.get(ExifTags.Base.BitsPerSample, 16))[0]) - 1
+        levels[levels == image.info.get("transparency", -1)] = white
+        is_negative = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+        return Image.fromarray(white - levels if is_negative else levels), white
     if image.mode in ("I", "F"):
         raise ValueError(
             "its pixels are 32-bit or signed numbers, which have no fixed white; save it as a PNG"

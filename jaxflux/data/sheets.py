@@ -1,21 +1,20 @@
-"""The layout of a CSV file: its separator, the line of its header, and its grid of cells."""
+"""The layout of a table's text: its separator, its header and its units. pandas cuts it into cells."""
 
-import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
-from bs4.dammit import UnicodeDammit
 
-from .cells import TableError, decimal_marks, key
+from .cells import TableError, decimal_marks, is_unit, loose_key
 
-_SEPARATORS = ",;\t|"
+# A space stands for any run of spaces and tabs.
+_SEPARATORS, SPACES = ",;\t|", " "
 _SAMPLE_ROWS, _SAMPLE_CELLS = 200, 5000
+_QUOTED = re.compile(r'"[^"]*"')
 
 
 class Row(NamedTuple):
@@ -28,15 +27,19 @@ class Row(NamedTuple):
     def has_numbers(self) -> bool:
         return any(map(decimal_marks, self.cells))
 
+    def is_comment(self) -> bool:
+        return bool(re.match(r"#|%(\s|$)", self.cells[0])) and not self.cells[0][1:].isdecimal()
 
-@dataclass(frozen=True)
-class Sheet:
-    """A table's names, its first rows, and the text below its header, which starts on `first_line`."""
+
+class Sheet(NamedTuple):
+    """A table's names and units, its first rows, and its `lines` of data, which start on `first_line`."""
 
     separator: str
     names: list[str]
+    units: list[str]
+    has_row_names: bool
     sample: list[Row]
-    body: str
+    lines: list[str]
     first_line: int
 
     def grid(self, decimal: str | None) -> pd.DataFrame:
@@ -44,184 +47,227 @@ class Sheet:
 
         A column of plain numbers with this decimal mark arrives as numbers; with None, all are text.
         """
-        width = len(self.names)
-        self._check_widths(self.sample)
-        # Rows may end in any number of spare separators, and pandas needs a column for each.
-        spare = max(line.count(self.separator) for line in islice(_lines(self.body), len(self.sample)))
-        try:
-            grid = self._parse(max(width, spare) + 1, decimal)
-        except pd.errors.ParserError:
-            self._check_widths(_rows(self.body, self.separator, self.first_line, strict=True))
-            grid = self._parse(width, decimal, usecols=range(width))
-        grid.index = self._line_numbers(len(grid))
+        width, options = len(self.names), {"decimal": decimal} if decimal else {"dtype": str}
+        grid = _parse(self.lines, self.separator, self.first_line, width, **options)
         for place, column in grid.items():
             if column.dtype.kind == "O":
                 text = column.astype("string").str.strip()
                 grid[place] = text.mask(text == "")
-        if grid.iloc[:, width:].notna().any(axis=None):
-            self._check_widths(_rows(self.body, self.separator, self.first_line))
-        return grid.iloc[:, :width].dropna(how="all")
-
-    def _parse(self, columns: int, decimal: str | None, usecols: range | None = None) -> pd.DataFrame:
-        return pd.read_csv(
-            io.BytesIO(self.body.encode()),
-            sep=self.separator,
-            names=range(columns),
-            usecols=usecols,
-            index_col=False,
-            decimal=decimal or ".",
-            dtype=None if decimal else str,
-            keep_default_na=False,
-            na_values=[""],
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,
-        )
-
-    def _line_numbers(self, rows: int) -> pd.Index:
-        if rows == self.body.count("\n"):
-            return pd.RangeIndex(self.first_line, self.first_line + rows)
-        # A quoted cell spans lines. Strictness keeps a stray quotation mark from swallowing rows.
-        records = _rows(self.body, self.separator, self.first_line, strict=True)
-        return pd.Index([row.line for row in records])
-
-    def _check_widths(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            if len(row.cells) > len(self.names):
-                raise TableError(
-                    f"line {row.line} has {len(row.cells)} cells, but there are {len(self.names)} columns; "
-                    f"a cell that holds {self.separator!r} needs quotation marks"
+        filled = grid.notna().to_numpy()
+        counts = filled.shape[1] - filled[:, ::-1].argmax(1)
+        for row in np.flatnonzero((counts != width) & filled.any(1)):
+            line = self.lines[grid.index[row] - self.first_line]
+            if counts[row] > width:
+                remedy = f"a cell that holds {self.separator!r} needs quotation marks"
+            elif line.count('"') % 2 == 0 and (count := _count(line, self.separator)) < width:
+                counts[row], remedy = (
+                    count,
+                    "mark each cell that is missing, or leave the line out with skip=",
                 )
+            else:
+                continue
+            raise TableError(
+                f"line {grid.index[row]} has {counts[row]} cells, but there are {width} columns; {remedy}"
+            )
+        return grid.iloc[filled.any(1), :width]
 
 
-def decode(content: bytes, encoding: str | None, skip: Collection[int]) -> str:
-    """The file's text, with each line ended by a line feed, and the lines in `skip` emptied."""
-    text = _text(content, encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise TableError(f"line {line} holds a NUL character; save a spreadsheet as CSV, or pass encoding=")
-    if skip:
-        text = "\n".join("" if number in skip else line for number, line in enumerate(text.split("\n"), 1))
-    return text if text.endswith("\n") else text + "\n"
+def _count(line: str, separator: str) -> int:
+    bare = _QUOTED.sub("q", line) if '"' in line else line
+    return len(bare.split()) if separator == SPACES else bare.count(separator) + 1
+
+
+def _parse(lines: list[str], separator: str, first_line: int, width: int = 1, **options: Any) -> pd.DataFrame:
+    """The records, indexed by the line on which each starts."""
+    most = max(len(line.split()) if separator == SPACES else line.count(separator) + 1 for line in lines)
+    text = "\n".join(map(str.strip, lines) if separator == SPACES else lines) + "\n"
+    options |= {
+        "sep": r"\s+" if separator == SPACES else separator,
+        "names": range(max(width, most) + 1),
+        "index_col": False,
+    }
+    options |= {
+        "keep_default_na": False,
+        "na_values": [""],
+        "skipinitialspace": True,
+        "skip_blank_lines": False,
+    }
+    try:
+        grid = pd.read_csv(io.BytesIO(text.encode()), low_memory=False, **options)
+    except pd.errors.ParserError:
+        odd = (number for number, line in enumerate(lines, first_line) if line.count('"') % 2)
+        raise TableError(f"line {next(odd, first_line)} has a quotation mark that isn't closed") from None
+    breaks = np.zeros(len(grid), int)
+    for _, column in grid.items() if len(grid) < len(lines) and '"' in text else ():
+        if column.dtype.kind == "O":
+            breaks += column.astype("string").str.count("\n").to_numpy(int, na_value=0)
+    grid.index = first_line + np.arange(len(grid)) + np.cumsum(breaks) - breaks
+    for line, count in zip(grid.index[breaks > 0] - first_line, breaks[breaks > 0]):
+        # A stray quotation mark would swallow whole rows, up to the next.
+        if width > 1 and all(one.count(separator) >= width - 1 for one in lines[line : line + count + 1]):
+            raise TableError(f"line {line + first_line} has a quotation mark that isn't closed")
+    return grid
+
+
+def _sample(lines: list[str], separator: str, first_line: int) -> list[Row]:
+    """The first rows that aren't empty. Of very wide ones, a few are enough."""
+    blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    grid = _parse(
+        lines[blank:][: 2 * _SAMPLE_ROWS], separator, first_line + blank, dtype=str, nrows=_SAMPLE_ROWS
+    )
+    sample: list[Row] = []
+    for line, record in zip(grid.index, grid.to_numpy(object, na_value="").tolist()):
+        cells = [cell.strip() for cell in record]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and sum(len(row.cells) for row in sample[:-4]) <= _SAMPLE_CELLS:
+            sample.append(Row(line, line + "".join(record).count("\n"), cells))
+    return sample
 
 
 def read(text: str, separator: str | None, header: bool | int | None, wanted: Collection[str]) -> Sheet:
     """Finds what isn't given of the layout. `wanted` are names that the header is expected to hold."""
-    first_line = 1 if header is None or header is False else int(header)
-    text = _from_line(text, first_line)
-    separator = separator or _separator(text, headed=header is not False)
-    rows = _sample(text, separator, first_line)
-    if not rows:
-        raise TableError("it is empty" if first_line == 1 else f"it has nothing from line {first_line} on")
+    first = 1 if header is None or header is False else int(header)
+    lines = text.split("\n")[:-1]
+    if not any(map(str.strip, lines[first - 1 :])):
+        raise TableError("it is empty" if first == 1 else f"it has nothing from line {first} on")
+    separator = separator or _separator(lines[first - 1 :], headed=header is not False)
+    if not (rows := _sample(lines[first - 1 :], separator, first)):
+        raise TableError("it is empty")
+    width, units, has_row_names = len(_typical(rows)), [], False
     if header is False:
-        return Sheet(separator, [str(place) for place in range(len(_typical(rows)))], rows, text, first_line)
-
-    top = rows[0] if header else _header(rows, wanted)
-    names = [top.cells[0].removeprefix("# "), *top.cells[1:]]  # NumPy writes its header as a comment.
-    below = [row for row in rows if row.line > top.line]
-    if not below:
-        raise TableError(f"it has no rows below the header on line {top.line}")
-    return Sheet(separator, names, below, _from_line(text, top.last_line - first_line + 2), top.last_line + 1)
-
-
-def _text(content: bytes, encoding: str | None) -> str:
-    if not content:
-        return ""
-    if encoding:
-        try:
-            return content.decode(encoding)
-        except UnicodeDecodeError as error:
-            raise TableError(f"it is not in the encoding {encoding!r} ({error})") from None
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
-    text, found = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-    # No Western word has four accented letters in a row.
-    if not found.startswith("utf") and (found != "windows-1252" or re.search(r"[^\0-\x7f]{4}", text)):
-        raise TableError(
-            "it is not text in Unicode or Windows' Western encoding; "
-            "save a spreadsheet as CSV in UTF-8, or pass an encoding= such as 'cp1251'"
-        )
-    return text
+        names, last = [str(place) for place in range(width)], 0
+    else:
+        if separator == SPACES:
+            rows = [_in_words(row, lines[row.line - 1], width) for row in rows]
+        rows, with_row_names = _with_row_names(rows, lines, separator, width)
+        top = rows[0] if header else _header(rows, wanted, exact=separator == SPACES)
+        names, last = [top.cells[0].removeprefix("# "), *top.cells[1:]], top.last_line
+        has_row_names = top is with_row_names or lines[top.line - 1].startswith(f'""{separator}')
+        rows = [row for row in rows if row.line > last]
+        if _holds_units(rows):
+            units, last, rows = [cell.strip("[]()") for cell in rows[0].cells], rows[0].last_line, rows[1:]
+    body = _without_comments(lines[last:], separator, len(names))
+    if not (rows := [row for row in rows if body[row.line - last - 1]]):
+        raise TableError(f"it has no rows below the header on line {last}")
+    return Sheet(separator, names, units, has_row_names, rows, body, last + 1)
 
 
-def _from_line(text: str, line: int) -> str:
-    parts = text.split("\n", line - 1)
-    return parts[-1] if len(parts) == line else ""
-
-
-def _lines(text: str) -> Iterator[str]:
-    """As `io.StringIO(text)`, but without a copy of a large text of which only the top is read."""
-    start = 0
-    while end := text.find("\n", start) + 1:
-        yield text[start:end]
-        start = end
-
-
-def _rows(text: str, separator: str, first_line: int, strict: bool = False) -> Iterator[Row]:
-    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True, strict=strict)
-    line = first_line
-    try:
-        for record in reader:
-            cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            yield Row(line, first_line + reader.line_num - 1, cells)
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise TableError(
-            f"line {line} has a quotation mark that isn't closed, or a huge cell ({error})"
-        ) from None
-
-
-def _sample(text: str, separator: str, first_line: int = 1) -> list[Row]:
-    """The first rows that aren't empty. Of very wide ones, a few are enough."""
-    sample: list[Row] = []
-    for row in _rows(text, separator, first_line):
-        if row.cells:
-            sample.append(row)
-        if len(sample) >= _SAMPLE_ROWS or sum(len(row.cells) for row in sample[:-4]) > _SAMPLE_CELLS:
-            break
-    return sample
+def _without_comments(lines: list[str], separator: str, width: int) -> list[str]:
+    """A line that starts with `#` or `%` is data if it has a cell for each column, or lies within quotes."""
+    quotes, counted = 0, 0
+    for number in [number for number, line in enumerate(lines) if line.startswith(("#", "%"))]:
+        quotes, counted = quotes + sum(line.count('"') for line in lines[counted:number]), number
+        count, stands_alone = _count(lines[number], separator), lines[number][1:2] in " #%"
+        is_data = count == width > 1 and not (stands_alone and separator == SPACES)
+        if not is_data and quotes % 2 == 0 and (stands_alone or count == 1 < width):
+            lines[number] = ""
+    return lines
 
 
 def _typical(rows: list[Row]) -> list[str]:
     """A data row of the width that holds the most cells. The top half is left out: it may be a preamble."""
+    rows = [row for row in rows if not row.is_comment()] or rows
     lower = rows[len(rows) // 2 :]
     counts = Counter(len(row.cells) for row in lower)
     return max((row.cells for row in lower), key=lambda cells: counts[len(cells)] * len(cells))
 
 
-def _separator(text: str, headed: bool) -> str:
+def _separator(lines: list[str], headed: bool) -> str:
     """The one that divides both the names and the data, and leaves the most text in whole numbers."""
-    for candidates in (_SEPARATORS, " "):
-        scores = {}
-        for separator in candidates:
-            try:
-                rows = _sample(text, separator) if separator in text else []
-            except TableError:
-                continue
-            if rows and (width := len(_typical(rows))) > 1:
-                cells = [cell for row in rows for cell in row.cells]
-                has_names = any(len(row.cells) > 1 and not all(map(decimal_marks, row.cells)) for row in rows)
-                if has_names or not headed or len(rows[0].cells) > 1:
-                    scores[separator] = sum(len(cell) for cell in cells if decimal_marks(cell)), width
-        if scores:
-            return max(scores, key=lambda separator: scores[separator])
+    top, samples, scores = "\n".join(lines[: 2 * _SAMPLE_ROWS]) + "\n", {}, {}
+    for separator in _SEPARATORS + SPACES:
+        try:
+            rows = _sample(lines, separator, 1) if separator in top + SPACES * ("\t" in top) else []
+        except TableError:
+            continue
+        if rows and (width := len(_typical(rows))) > 1:
+            cells = [cell for row in rows for cell in row.cells]
+            has_names = any(len(row.cells) > 1 and not all(map(decimal_marks, row.cells)) for row in rows)
+            if has_names or not headed or len(rows[0].cells) > 1:
+                samples[separator] = [row for row in rows if not row.is_comment()]
+                scores[separator] = separator != SPACES, sum(len(c) for c in cells if decimal_marks(c)), width
     # One column, whose commas are decimal commas unless they close the line.
-    return "," if ",\n" in text else ";"
+    best = max(scores, key=scores.__getitem__, default="," if ",\n" in top else ";")
+    spaced = [row for row in samples.get(SPACES, ()) if row.has_numbers()]
+    is_regular = len({len(row.cells) for row in spaced}) == 1 and best in samples
+    return SPACES if is_regular and _only_seems_to_separate(best, samples[best], spaced, lines) else best
 
 
-def _header(rows: list[Row], wanted: Collection[str]) -> Row:
+def _only_seems_to_separate(separator: str, rows: list[Row], spaced: list[Row], lines: list[str]) -> bool:
+    """Whether tabs only align the numbers, or all commas are decimal commas. `spaced` is cut at spaces."""
+    data = {row.line: lines[row.line - 1] for row in spaced}
+    others = [row for row in rows if row.line not in data]
+    if any(row.has_numbers() and row.line > min(data) for row in others):
+        return False
+    names = max((len(row.cells) for row in others), default=0)
+    if separator == ",":
+        is_whole = lambda cell: "," not in cell or re.fullmatch(r"[-+−]?\d+,\d+([eE][-+]?\d+)?", cell)
+        return names < 2 and all(is_whole(cell) for row in spaced for cell in row.cells)
+    counts = [{line.rstrip(end).count("\t") + 1 for line in data.values()} for end in ("", None)]
+    is_run = lambda cell: not decimal_marks(cell) and " " in cell and all(map(decimal_marks, cell.split()))
+    has_runs = names not in counts[1] and any(is_run(cell) for row in rows for cell in row.cells)
+    is_uneven = min(map(len, counts)) > 1 and names in (0, 1, len(spaced[0].cells))
+    return separator == "\t" and (has_runs or is_uneven)
+
+
+def _in_words(row: Row, line: str, width: int) -> Row:
+    """A header between spaces: its comment mark is no name, and a unit belongs to the name before it."""
+    if row.has_numbers():
+        return row
+    line = line.strip().lstrip("#%").strip()
+    words = row.cells[1:] if not row.cells[0].strip("#%") else [row.cells[0].lstrip("#%"), *row.cells[1:]]
+    ways = re.findall(r"\S+(?:\s+(?:\([^()]*\)|\[[^][]*\]))?", line), re.split(r"\s{2,}|\t", line)
+    has_loose_units = any(word[0] in "([" for word in words) and not all(
+        word[0] in "([" for word in words if word
+    )
+    names = next(
+        (
+            way
+            for way in (*[words] * (not has_loose_units), *ways)
+            if len(way) == width and '"' not in "".join(way)
+        ),
+        None,
+    )
+    return row._replace(cells=names or (ways[0] if has_loose_units else row.cells))
+
+
+def _with_row_names(
+    rows: list[Row], lines: list[str], separator: str, width: int
+) -> tuple[list[Row], Row | None]:
+    """R's `write.table` puts no name above the row names, which it quotes or counts. Gives that row too."""
+    top, *data = rows
+    firsts = [row.cells[0] for row in data]
+    if not data or top.has_numbers() or len(top.cells) != width - 1 or len(set(firsts)) < len(firsts):
+        return rows, None
+    starts = [lines[row.line - 1].lstrip() for row in rows]
+    are_quoted = all(line[0] == '"' for line in starts) and (
+        "".join(firsts).isdecimal() or starts[1].count('"') < 2 * width
+    )
+    are_counted = (
+        separator in " \t" and firsts == [str(n + 1) for n in range(len(firsts))] and len(firsts) > 2
+    )
+    if not (are_quoted or are_counted):
+        return rows, None
+    return [top := top._replace(cells=["", *top.cells]), *data], top
+
+
+def _header(rows: list[Row], wanted: Collection[str], exact: bool) -> Row:
     """The first row with the wanted names, or else the first that spans the table. Titles lie above it."""
-    typical, keys = _typical(rows), set(map(key, wanted))
+    typical, keys = _typical(rows), set(map(loose_key, wanted))
     width = len(typical)
-    named = [row for row in rows if keys and keys <= set(map(key, row.cells)) and 2 * len(row.cells) > width]
+    named = [
+        row for row in rows if keys and keys <= set(map(loose_key, row.cells)) and 2 * len(row.cells) > width
+    ]
     if named:
-        return max(named, key=lambda row: len(row.cells) >= width)
+        return max(named, key=lambda row: len(row.cells) == width if exact else len(row.cells) >= width)
     for row, following in zip(rows, [*rows[1:], None]):
-        is_comment = row.cells[0].startswith("#") and following and not following.has_numbers()
+        is_comment = (
+            row.is_comment() and following and (following.is_comment() or not following.has_numbers())
+        )
         # A column of row numbers has no name.
         spans_the_table = len(row.cells) >= width and row.cells.count("") <= typical.count("") + 1
-        if spans_the_table and not is_comment:
+        if spans_the_table and not is_comment and not (exact and len(row.cells) > width):
             break
     if row.has_numbers():
         raise TableError(
@@ -229,3 +275,14 @@ def _header(rows: list[Row], wanted: Collection[str]) -> Row:
             "pass header=False if the file has no names, or their line's number as header="
         )
     return row
+
+
+def _holds_units(rows: list[Row]) -> bool:
+    """Whether the first row has units above the numbers, and nothing but a dash above any text."""
+    if len(rows) < 2:
+        return False
+    numeric = {place for row in rows[1:] for place, cell in enumerate(row.cells) if decimal_marks(cell)}
+    units = {place: cell for place, cell in enumerate(rows[0].cells) if cell.strip("-[]()")}
+    are_marked = all(cell[0] in "[(" for cell in units.values())
+    are_units = all(is_unit(cell) and (are_marked or place in numeric) for place, cell in units.items())
+    return bool(numeric) and are_units and len(units) >= (1 if are_marked else 2)

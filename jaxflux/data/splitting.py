@@ -9,13 +9,16 @@ from ..arrays import map_arrays
 from .dataset import Dataset
 
 
-def split(data: Any, test: float = 0.2, *, seed: int = 0, stratify: Any = True) -> tuple[Any, Any]:
+def split(
+    data: Any, test: float = 0.2, *, seed: int = 0, stratify: Any = True, shuffle: bool = True
+) -> tuple[Any, Any]:
     """Shuffles the rows of `data` and gives `(training, test)`, each built as `data` is.
 
     `data` is `(x, y)`, any other tuple of arrays with a row a sample, or one array or frame. `test` is the
     test part's share, or as an integer its number of rows. Each class of `y` (integers, text, one column or
     one-hot) gets its share of the test part to within one row. `stratify` may instead be an array of the
-    groups to balance, or False.
+    groups to balance, or False. With `shuffle=False` the rows keep their order, and the test part is the last
+    of them, as measurements over time need.
 
     >>> x, y = np.zeros((100, 3)), np.array([0] * 90 + [1] * 10)
     >>> (x_train, y_train), (x_test, y_test) = jf.datasets.split((x, y), 0.2, seed=1)
@@ -27,6 +30,10 @@ def split(data: Any, test: float = 0.2, *, seed: int = 0, stratify: Any = True) 
         raise ValueError(f"split needs arrays with the same number of rows, but they have {lengths}")
     rows = lengths[0]
     held_out = _test_rows(test, rows)
+    if not shuffle:
+        if not isinstance(stratify, bool | None):
+            raise ValueError("a split in the order of the rows can't balance groups: leave out stratify=")
+        return _take(data, np.arange(rows - held_out)), _take(data, np.arange(rows - held_out, rows))
     random = np.random.default_rng(seed)
 
     # With the classes side by side, in a random order, evenly spaced picks give each its share.
@@ -85,4 +92,4 @@ def _take(data: Any, rows: np.ndarray) -> Any:
         return getattr(array, "iloc", array)[rows]
 
     part = map_arrays(take, data)
-    return Dataset(part, data.classes, data.features) if isinstance(data, Dataset) else part
+    return Dataset(part, data.classes, data.features, data.targets) if isinstance(data, Dataset) else part

@@ -1,4 +1,4 @@
-"""A CSV file as arrays."""
+"""A table in a file, as arrays or as a frame."""
 
 import re
 from collections import defaultdict
@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..columns import key
 from ..paths import PathLike, resolve
 from . import cells, sheets
 from .cells import TableError
 from .dataset import Dataset
+from .table_files import is_workbook, text_of
 
 Columns = str | int | Iterable[str | int]
 _SUMMARY = re.compile(r"\b(totals?|sum|summe|gesamt|mean|average|итого|всего|合计|合計)\b", re.IGNORECASE)
@@ -23,22 +25,27 @@ def table(
     features: Columns | None = None,
     target: Columns | None = None,
     classes: bool | Sequence[Any] | None = None,
+    missing: Any = None,
+    dtype: Any = np.float32,
+    sheet: str | int | None = None,
     header: bool | int | None = None,
     skip: Iterable[int] = (),
     separator: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Any:
-    """A CSV file as `(x, y)` or, without a `target`, as a pandas frame.
+    """A table as `(x, y)` or, without a `target`, as a pandas frame with any text and gaps.
 
-    Columns are chosen by name, in any letter case, or by position from 0. `x` is float32 `(N, features)`, by
-    default from all the other columns. A text target gives int32 `(N,)`, with the names in `.classes`;
-    numeric targets give float32 `(N, targets)`. `classes=True` makes classes of numbers too, and a list of
-    classes also fixes their order.
+    The file is text, perhaps compressed, or a workbook, of which `sheet` chooses a part.
+    Columns are chosen by name, in any letter case, or by position from 0. `x` is `(N, features)` in `dtype`,
+    by default from all the other columns. A text target gives int32 `(N,)`, with the names in `.classes`;
+    numeric targets give `(N, targets)`. `classes=True` makes classes of numbers too, and a list of classes
+    also fixes their order.
 
     The separator, the decimal mark, the encoding and the header's line are found unless given;
-    `header=False` says that there is none. `skip` lists lines to leave out. Lines count from 1. An empty or
-    non-numeric cell raises a ValueError that names its line and column.
+    `header=False` says that there is none. `skip` lists lines to leave out. Lines count from 1. `missing` is
+    a marker of a gap, such as "?" or -200, or a list of them. `x` may have gaps, as NaN, only if it is given;
+    `missing=""` allows empty cells. A cell that is no number raises a ValueError with its line and column.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -50,6 +57,9 @@ def table(
     >>> data.classes
     ('apple', 'banana')
     """
+    separator = sheets.SPACES if separator == r"\s+" else separator
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}")
     if decimal not in (None, ".", ",") or (separator is not None and len(separator) != 1):
         raise ValueError(
             f"decimal must be '.' or ',' and separator one character, not {decimal!r} and {separator!r}"
@@ -62,11 +72,15 @@ def table(
     if not isinstance(skip, Iterable):
         raise ValueError(f"skip is a list of line numbers, such as [2] or range(1, 4), but is {skip!r}")
     try:
-        text = sheets.decode(resolve(path).read_bytes(), encoding, set(skip))
-        sheet = sheets.read(
-            text, separator, header, [name for name in chosen + targets if isinstance(name, str)]
+        text, wanted = (
+            text_of(resolve(path), encoding, sheet, set(skip)),
+            [name for name in chosen + targets if isinstance(name, str)],
         )
-        return _convert(sheet, None if features is None else chosen, targets, classes, decimal)
+        layout = sheets.read(text, "," if is_workbook(resolve(path)) else separator, header, wanted)
+        markers = None if missing is None else _listed(missing)
+        return _convert(
+            layout, None if features is None else chosen, targets, classes, decimal, markers, dtype
+        )
     except TableError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -77,6 +91,8 @@ def _convert(
     targets: list[str | int],
     classes: bool | Sequence[Any] | None,
     decimal: str | None,
+    markers: list[Any] | None,
+    dtype: Any,
 ) -> Dataset | pd.DataFrame:
     y_places = _places(sheet.names, targets)
     x_places = _places(sheet.names, features or [])
@@ -87,16 +103,24 @@ def _convert(
     decimal = decimal or _decimal_mark(sheet, x_places + y_places)
     grid = sheet.grid(decimal)
     if features is None:
-        x_places = [place for place in x_places if sheet.names[place] or not _is_filler(grid[place], place)]
+        x_places = [
+            place
+            for place in x_places
+            if sheet.names[place]
+            or not ((sheet.has_row_names and place == 0) or _is_filler(grid[place], place))
+        ]
         _places(sheet.names, [sheet.names[place] for place in x_places])  # Refuses a name that is repeated.
     if not x_places:
         raise TableError(f"there is no column for the features; the columns are {sheet.names}")
 
-    columns = {place: grid[place].rename(sheet.names[place]) for place in x_places + y_places}
+    columns = {
+        place: cells.without_markers(grid[place], markers or (), decimal).rename(sheet.names[place])
+        for place in x_places + y_places
+    }
     # Text is allowed in a single target, and anywhere in a frame of the whole table.
     may_be_text = y_places if len(targets) == 1 else x_places if not targets and features is None else []
     if classes is None:
-        text_places = [place for place in may_be_text if cells.is_text(columns[place])]
+        text_places = [place for place in may_be_text if cells.is_text(columns[place], may_mix=not targets)]
     elif classes is False:
         text_places = []
     else:
@@ -105,20 +129,32 @@ def _convert(
     for place, column in columns.items():
         if place not in text_places:
             remedy = (
-                "or pass classes=True if it holds text" if place in may_be_text else "or choose features="
+                "or pass classes=True if it holds text"
+                if place in may_be_text
+                else "or choose features=, or leave out target= for a frame with text"
             )
-            numbers[place] = cells.numbers(column, decimal, remedy)
+            numbers[place] = cells.numbers(
+                column,
+                decimal,
+                remedy,
+                dtype if targets else float,
+                gaps=not targets or (markers is not None and place in x_places),
+            )
     _refuse_totals(grid, list(numbers.values()))
 
     if not targets:
         values = numbers | {place: cells.texts(columns[place], classes is None) for place in text_places}
-        return pd.DataFrame({sheet.names[place]: values[place] for place in x_places})
-    x = np.stack([numbers[place] for place in x_places], axis=1, dtype=np.float32)
+        frame = pd.DataFrame({sheet.names[place]: values[place] for place in x_places})
+        if units := {name: unit for name, unit in zip(sheet.names, sheet.units) if unit.strip("-")}:
+            frame.attrs["units"] = units
+        return frame
+    x = np.stack([numbers[place] for place in x_places], axis=1, dtype=dtype)
     if text_places:
         y, names = cells.class_numbers(columns[y_places[0]], classes)
     else:
-        y, names = np.stack([numbers[place] for place in y_places], axis=1, dtype=np.float32), []
-    return Dataset((x, y), names, [sheet.names[place] for place in x_places])
+        y, names = np.stack([numbers[place] for place in y_places], axis=1, dtype=dtype), []
+    of_x, of_y = ([sheet.names[place] for place in places] for places in (x_places, y_places))
+    return Dataset((x, y), names, of_x, () if text_places else of_y)
 
 
 def _listed(columns: Columns | None) -> list[str | int]:
@@ -129,13 +165,14 @@ def _listed(columns: Columns | None) -> list[str | int]:
 
 def _places(names: list[str], columns: Sequence[str | int]) -> list[int]:
     """Each column's position. Letter case counts only among names that differ in nothing else."""
-    alike = defaultdict(list)
+    alike, loosely = defaultdict(list), defaultdict(list)
     for place, name in enumerate(names):
-        alike[cells.key(name)].append(place)
+        alike[key(name)].append(place)
+        loosely[cells.loose_key(name)].append(place)
     places = []
     for column in columns:
         if isinstance(column, str):
-            matches = alike[cells.key(column)]
+            matches = alike[key(column)] or loosely[key(column)]
             matches = [place for place in matches if names[place] == column] or matches
         else:
             matches = [column % len(names)] if -len(names) <= column < len(names) else []
@@ -156,7 +193,8 @@ def _decimal_mark(sheet: sheets.Sheet, places: list[int]) -> str:
         return mark
     # Spreadsheets that group thousands with a point separate cells with a semicolon or a tab.
     doubtful = [",", "."] if sheet.separator in ";\t" else [","]
-    if not any(mark in sheet.body for mark in doubtful) or (sheet.separator == "," and '"' not in sheet.body):
+    body = "".join(sheet.lines)
+    if not any(mark in body for mark in doubtful) or (sheet.separator == "," and '"' not in body):
         return "."
     grid = sheet.grid(None)
     marked = [grid[place][grid[place].str.contains("[.,]", na=False)] for place in places]
@@ -186,7 +224,7 @@ def _refuse_totals(grid: pd.DataFrame, columns: list[np.ndarray]) -> None:
     if len(grid) < 3 or not columns:
         return
     last = np.array([column[-1] for column in columns])
-    sums = np.array([column[:-1].sum() for column in columns])
+    sums = np.array([np.nansum(column[:-1]) for column in columns])
     is_sum = np.isclose(last, sums, rtol=1e-3, atol=0)
     if any(
         _SUMMARY.search(str(cell)) and (grid[place] == cell).sum() == 1

@@ -1,5 +1,6 @@
 """C99 that needs only `math.h`."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from .loops.elements import LARGE
 from .loops.function import Function
 from .loops.listing import Language, layout, plain_text
 from .names import function_name, output_path, write_file
+from .ports import Port, identifiers, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -125,6 +127,11 @@ class C(Language):
         return [*parts, *(["\n".join(self.helpers.values())] if self.helpers else [])]
 
 
+def _in_comment(text: str) -> str:
+    """With nothing that could end the comment, start another, or join lines."""
+    return re.sub(r"\*(?=/)|(?<=/)\*|\\|\?(?=\?)", "_", "".join(filter(str.isprintable, text)))
+
+
 class Source:
     """A C file and its header, to which functions are added one by one."""
 
@@ -146,6 +153,18 @@ class Source:
         self._add_form(
             "_step", arguments, "Computes one time step, and updates state.", step, ["state", "x", "y"]
         )
+
+    def add_ports(self, role: str, ports: Sequence[Port]) -> None:
+        """A name for each place in `x` or `y`, where the data had names."""
+        if any(port.column.name for port in ports):
+            names = identifiers(ports, role[0], ["size"])
+            notes = (", ".join(filter(None, (port.name, port.note))) for port in ports)
+            self._declarations.append(
+                "\n".join(
+                    f"#define {self._name.upper()}_{role}_{name.upper()} {place} /* {_in_comment(note)} */"
+                    for place, (name, note) in enumerate(zip(names, notes))
+                )
+            )
 
     def _sizes(self, **groups: Sequence[Node]) -> None:
         lines = [
@@ -204,9 +223,10 @@ def to_c(
     """Writes `net.c` and `net.h`, with `void net(const float *x, float *y)` for one sample; gives the path.
 
     `example` is a batch, and fixes the shapes. `x` and `y` are flat, in row-major order, with several inputs
-    or outputs one after another. The function takes the file's name, or `name`. A recurrent model also gets
-    `net_reset(state)` and `net_step(state, x, y)`; `step=True` insists on them and `step=False` leaves them
-    out. A model that needs more than `max_stack` bytes of stack is refused.
+    or outputs one after another. The function takes the file's name, or `name`. A recurrent or causal model
+    also gets `net_reset(state)` and `net_step(state, x, y)`; `step=True` insists on them, if need be over a
+    window of past inputs, and `step=False` leaves them out. A model that needs more than `max_stack` bytes of
+    stack is refused.
 
     >>> import tempfile
     >>> model = jf.Chain(jf.Dense(2, 3, jf.tanh), jf.Dense(3, 2), jf.softmax)
@@ -222,6 +242,8 @@ def to_c(
     source.add_whole(Step(*program.graph))
     if stepped := step_form(program, step, optional=True):
         source.add_step(stepped)
+    for role, ports in zip(("INPUT", "OUTPUT"), ports_of(program, stepped or Step(*program.graph))):
+        source.add_ports(role, ports)
     code = source.code()
     write_file(path.with_suffix(".h"), source.header())
     return write_file(path, code)

@@ -1,6 +1,8 @@
 """The machine's C compiler."""
 
+import importlib.util
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -11,7 +13,22 @@ from pathlib import Path
 
 from ..paths import PathLike, resolve
 
-LIBRARY_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+_SUFFIXES = {"win": ".dll", "darwin": ".dylib", "linux": ".so"}
+_SYSTEM = {"win32": "win"}.get(sys.platform, sys.platform)
+# The folders of an FMU's binaries, and Zig's names for those platforms.
+_PLATFORMS = {
+    "win64": "x86_64-windows-gnu",
+    "linux64": "x86_64-linux-gnu.2.17",
+    "darwin64": "x86_64-macos",
+    "aarch64-darwin": "aarch64-macos",
+    "aarch64-linux": "aarch64-linux-gnu.2.17",
+}
+_IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
+HOST = (
+    f"aarch64-{'windows' if _SYSTEM == 'win' else _SYSTEM}"
+    if _IS_ARM
+    else f"{_SYSTEM}{sys.maxsize.bit_length() + 1}"
+)
 
 
 def _compiler() -> list[str] | None:
@@ -39,6 +56,40 @@ def find_compiler() -> list[str]:
     )
 
 
+def find_compiler_for(target: str) -> list[str]:
+    """This machine's own compiler for its own platform if it has one, and else Zig's."""
+    has_zig = importlib.util.find_spec("ziglang") is not None
+    if target == HOST and (has_compiler() or not has_zig or target not in _PLATFORMS):
+        return find_compiler()
+    if target not in _PLATFORMS:
+        raise ValueError(f"there is no platform {target!r}; the choices are {list(_PLATFORMS)}")
+    if not has_zig:
+        raise ModuleNotFoundError(
+            f"a binary for {target} needs a cross-compiler: pip install 'jaxflux[cross]'", name="ziglang"
+        )
+    return [sys.executable, "-m", "ziglang", "cc", "-target", _PLATFORMS[target], "-s", "-DJAXFLUX_PLAIN"]
+
+
+def compile_for(target: str, path: Path, flags: Sequence[str], compiler: list[str] | None = None) -> Path:
+    system = next((system for system in ("darwin", "win") if system in target), "linux")
+    library = path.with_suffix(_SUFFIXES[system])
+    command = [
+        *(compiler or find_compiler_for(target)),
+        "-std=c99",
+        "-shared",
+        "-fPIC",
+        *flags,
+        str(path),
+        "-o",
+        str(library),
+        "-lm",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr}")
+    return library
+
+
 def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
     """Compiles the C file at `path` into a shared library beside it, for `ctypes`; gives the library's path.
 
@@ -55,9 +106,5 @@ def compile_c(path: PathLike, flags: Sequence[str] = ("-O3",)) -> Path:
     >>> folder.cleanup()
     """
     path = resolve(path).resolve()
-    library = path.with_suffix(LIBRARY_SUFFIX)
-    command = [*find_compiler(), "-std=c99", "-shared", "-fPIC", *flags, str(path), "-o", str(library), "-lm"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr}")
+    library = compile_for(HOST, path, flags, find_compiler())
     return library.replace(library.with_stem(f"{path.stem}-{zlib.crc32(library.read_bytes()):08x}"))

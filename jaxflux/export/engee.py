@@ -9,8 +9,9 @@ import numpy as np
 
 from ..arrays import Tree
 from ..paths import PathLike
-from .julia import KEYWORDS, Source, string_literal
-from .names import check_distinct, identifier, output_path, port_names, write_file
+from .julia import KEYWORDS, Source, port_notes, string_literal
+from .names import identifier, output_path, write_file
+from .ports import Port, identifiers, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -94,10 +95,11 @@ def to_engee(
 ) -> Path:
     """Writes the code of an Engee Function block, `(c::Block)(t::Real, x1, x2, ...)`; gives the path.
 
-    Each input value has a port, named by `inputs`. The block returns the outputs, a port each, or with
-    `labels` the label of the largest. A single output chooses the second of two labels where it exceeds
-    `threshold`. A recurrent model takes one time step at each sample time, unless `step=False`. The file
-    starts with a comment that holds `engee_call` for `block`.
+    Each input value has a port, named by `inputs` or as in the data. The block returns the outputs, a port
+    each, or with `labels` the label of the largest. A single output chooses the second of two labels where it
+    exceeds `threshold`. A recurrent model takes one time step at each sample time, unless `step=False`, and
+    with `step=True` so does a causal convolution or a model of a window of past inputs. The file starts with
+    a comment that holds `engee_call` for `block`.
 
     >>> import tempfile
     >>> model = jf.Chain(jf.Dense(2, 2), jf.softmax)
@@ -111,13 +113,15 @@ def to_engee(
     program = Program(model, params, example)
     stepped = step_form(program, step)
     form = stepped or Step(*program.graph)
-    ports = port_names(inputs, total_size(form.inputs), "inputs", "x")
-    check_distinct([identifier(port, "the port name", "the block's code", _RESERVED) for port in ports])
+    ins, outs = ports_of(program, form, inputs)
+    given = (identifier(port.name, "the port name", "the block's code", _RESERVED) for port in ins)
+    ports = identifiers(ins, "x", _RESERVED) if inputs is None else list(given)
     result = _result(total_size(form.outputs), labels, threshold)
     source = Source("net", program.real)
     (source.add_step if stepped else source.add_whole)(form)
     parts = [
         f"# To make this the code of a block, run in Engee:\n# {engee_call(path.name, block)}\n",
+        *port_notes(list(map(Port, ports, (port.column for port in ins))), outs),
         source.code(),
         f"net_result(y) = {result}\n",
         (_RECURRENT if stepped else _STATELESS).format(ports=", ".join(ports), real=source.real),

@@ -2,10 +2,9 @@
 
 import io
 import math
-import struct
-import sys
 import tempfile
 import uuid
+import warnings
 import zipfile
 from collections.abc import Sequence
 from importlib import resources
@@ -13,21 +12,27 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import numpy as np
+
 from ..arrays import Tree
 from ..paths import PathLike
 from .c import MAX_STACK, Source
-from .compiler import LIBRARY_SUFFIX, compile_c, find_compiler
-from .names import check_distinct, function_name, output_path, port_names, write_file
+from .compiler import HOST, compile_for, find_compiler_for
+from .names import check_distinct, function_name, output_path, write_file
+from .ports import Port, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
-_PLATFORM = {"win32": "win"}.get(sys.platform, sys.platform) + str(8 * struct.calcsize("P"))
+_add = ElementTree.SubElement
+
+
+def _text(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
 
 
 def _description(
-    name: str, guid: str, inputs: list[str], outputs: list[str], recurrent: bool, sample_time: float | None
+    name: str, guid: str, inputs: list[Port], outputs: list[Port], steps: bool, sample_time: float | None
 ) -> bytes:
-    add = ElementTree.SubElement
     root = ElementTree.Element(
         "fmiModelDescription",
         fmiVersion="2.0",
@@ -37,33 +42,39 @@ def _description(
         variableNamingConvention="flat",
         numberOfEventIndicators="0",
     )
-    for interface in ["CoSimulation"] if recurrent else ["ModelExchange", "CoSimulation"]:
-        element = add(root, interface, modelIdentifier=name, canGetAndSetFMUstate="true")
+    for interface in ["CoSimulation"] if steps else ["ModelExchange", "CoSimulation"]:
+        element = _add(root, interface, modelIdentifier=name, canGetAndSetFMUstate="true")
         element.set("canNotUseMemoryManagementFunctions", "true")
-        if not recurrent and interface == "CoSimulation":
+        if interface == "CoSimulation" and (sample_time or not steps):
             element.set("canHandleVariableCommunicationStepSize", "true")
-        add(add(element, "SourceFiles"), "File", name=f"{name}.c")
+        _add(_add(element, "SourceFiles"), "File", name=f"{name}.c")
+    if units := sorted({_text(port.column.unit) for port in inputs + outputs if port.column.unit}):
+        _add(root, "UnitDefinitions").extend(ElementTree.Element("Unit", name=unit) for unit in units)
     if sample_time is not None:
-        add(root, "DefaultExperiment", stepSize=repr(float(sample_time)))
-    variables = add(root, "ModelVariables")
+        _add(root, "DefaultExperiment", stepSize=repr(float(sample_time)))
+    variables = _add(root, "ModelVariables")
     for reference, port in enumerate(inputs + outputs):
-        causality, start = ("input", {"start": "0"}) if reference < len(inputs) else ("output", {})
-        variable = add(
-            variables, "ScalarVariable", name=port, valueReference=str(reference), causality=causality
-        )
-        add(variable, "Real", start)
-    structure = add(root, "ModelStructure")
-    for section in (add(structure, "Outputs"), add(structure, "InitialUnknowns")):
+        _add_variable(variables, port, reference, is_input=reference < len(inputs))
+    structure = _add(root, "ModelStructure")
+    for section in (_add(structure, "Outputs"), _add(structure, "InitialUnknowns")):
         for position in range(len(outputs)):
-            add(section, "Unknown", index=str(len(inputs) + position + 1))
+            _add(section, "Unknown", index=str(len(inputs) + position + 1))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "UTF-8", xml_declaration=True)
 
 
-def _binary(name: str, code: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_file(Path(folder) / f"{name}.c", code)
-        return compile_c(path, ["-O3", "-fvisibility=hidden", "-DFMU_SHARED_LIBRARY"]).read_bytes()
+def _add_variable(variables: ElementTree.Element, port: Port, reference: int, is_input: bool) -> None:
+    column, causality = port.column, "input" if is_input else "output"
+    variable = _add(
+        variables, "ScalarVariable", name=port.name, valueReference=str(reference), causality=causality
+    )
+    if column.categories is not None:
+        variable.set("description", _text(port.note))
+    # An output has no limits, as a simulator may stop when one is passed.
+    numbers = {"start": column.start or 0, "min": column.low, "max": column.high} if is_input else {}
+    real = _add(variable, "Real", {name: repr(value) for name, value in numbers.items() if value is not None})
+    if column.unit:
+        real.set("unit", _text(column.unit))
 
 
 def to_fmu(
@@ -78,14 +89,17 @@ def to_fmu(
     step: bool | None = None,
     sample_time: float | None = None,
     binary: bool = True,
+    platforms: Sequence[str] = (),
     max_stack: int = MAX_STACK,
 ) -> Path:
     """Writes an FMU with C source and, unless `binary=False`, a library for this machine; gives the path.
 
-    Each input and output value is a real variable, named by `inputs` and `outputs`, or else `x1`, `x2`, ...
-    and `y1`, `y2`, ... The FMU serves Co-Simulation and Model Exchange. That of a recurrent model serves
-    Co-Simulation, with one time step for each communication step, unless `step=False`; `sample_time`
-    tells simulators that step's length. `name` and `max_stack` are those of `to_c`.
+    Each input and output value is a real variable, named by `inputs` and `outputs`, or as in the data, or
+    else `x1`, `x2`, ... and `y1`, `y2`, ... The FMU serves Co-Simulation and Model Exchange. That of a
+    recurrent model serves Co-Simulation, unless `step=False`, and takes one time step in each `sample_time`
+    seconds. Given a `sample_time`, a causal convolution or a model of a window of past inputs steps too.
+    `platforms` adds libraries for "win64", "linux64", "darwin64" or "aarch64-darwin", and needs
+    `jaxflux[cross]`. `name` and `max_stack` are those of `to_c`.
 
     >>> import tempfile, zipfile
     >>> model = jf.Dense(2, 1)
@@ -98,39 +112,56 @@ def to_fmu(
     name = function_name(path, name, "C")
     if sample_time is not None and not 0 < sample_time < math.inf:
         raise ValueError(f"sample_time must be a positive number of seconds, but is {sample_time!r}")
-    if binary:
-        find_compiler()
+    if sample_time is not None and step is False:
+        raise ValueError("with step=False the FMU takes a whole sequence at once, and so has no sample_time")
+    platforms = list(
+        dict.fromkeys([HOST] * binary + ([platforms] if isinstance(platforms, str) else list(platforms)))
+    )
+    for platform in platforms:
+        find_compiler_for(platform)
     program = Program(model, params, example)
-    stepped = step_form(program, step)
+    stepped = step_form(program, True if sample_time else step, "sample_time")
+    if stepped and not sample_time:
+        warnings.warn(
+            "without sample_time=, this FMU takes a time step for each communication step, so the "
+            "simulator's must be just that of the training data",
+            stacklevel=2,
+        )
     form = stepped or Step(*program.graph)
-    inputs = port_names(inputs, total_size(form.inputs), "inputs", "x")
-    outputs = port_names(outputs, total_size(form.outputs), "outputs", "y")
-    check_distinct(inputs + outputs)
+    ports = ports_of(program, form, inputs, outputs)
+    check_distinct([port.name for port in ports[0] + ports[1]])
 
-    source = Source(f"{name}_net", program.real, max_stack)
+    # A solver finds slopes from differences so small that float32 would give it zeros.
+    source = Source(f"{name}_net", program.real if stepped else np.dtype(float), max_stack)
     (source.add_step if stepped else source.add_whole)(form)
     network = source.code()
-    guid = f"{{{uuid.uuid5(uuid.NAMESPACE_OID, repr((network, inputs, outputs)))}}}"
+    guid = f"{{{uuid.uuid5(uuid.NAMESPACE_OID, repr((network, ports, sample_time)))}}}"
     settings = {
-        "PREFIX": f"{name}_",
         "GUID": f'"{guid}"',
         "REAL": source.real,
-        "INPUTS": len(inputs),
-        "OUTPUTS": len(outputs),
+        "INPUTS": len(ports[0]),
+        "OUTPUTS": len(ports[1]),
+        "STARTS": f"{{{', '.join(repr(port.column.start or 0) for port in ports[0])}}}",
         "STATES": total_size(form.state),
+        "SAMPLE_TIME": repr(float(sample_time or 0)),
         "COMPUTE": f"{name}_net",
         "RESET": f"{name}_net_reset",
         "STEP": f"{name}_net_step",
     }
     definitions = "".join(f"#define FMU_{setting} {value}\n" for setting, value in settings.items())
+    prefix = f"#ifndef FMI2_OVERRIDE_FUNCTION_PREFIX\n#define FMI2_FUNCTION_PREFIX {name}_\n#endif\n"
     wrapper = resources.files(__package__).joinpath("fmu_wrapper.c").read_text(encoding="utf-8")
-    code = "\n".join([network, definitions, wrapper])
+    code = "\n".join([network, definitions, prefix, wrapper])
 
     content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        description = _description(name, guid, inputs, outputs, bool(stepped), sample_time)
-        archive.writestr("modelDescription.xml", description)
+    with (
+        zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        archive.writestr("modelDescription.xml", _description(name, guid, *ports, bool(stepped), sample_time))
         archive.writestr(f"sources/{name}.c", code)
-        if binary:
-            archive.writestr(f"binaries/{_PLATFORM}/{name}{LIBRARY_SUFFIX}", _binary(name, code))
+        flags = "-O3", "-fvisibility=hidden", "-DFMI2_OVERRIDE_FUNCTION_PREFIX"
+        for platform in platforms:
+            library = compile_for(platform, write_file(Path(folder) / f"{name}.c", code), flags)
+            archive.writestr(f"binaries/{platform}/{name}{library.suffix}", library.read_bytes())
     return write_file(path, content.getvalue())

@@ -14,7 +14,9 @@ from .formula_functions import FUNCTIONS
 from .graph.evaluation import Evaluator
 from .graph.nodes import ExportError, Graph, Node, compact, in_order, scan_parts
 from .names import check_distinct, identifier, port_names
+from .ports import identifiers, ports_of
 from .tracing.program import Program, total_size
+from .tracing.stepping import Step
 
 MAX_TERMS = 100_000
 
@@ -134,6 +136,8 @@ def to_sympy(
 ) -> Any:
     """One sample's outputs as a column `sympy.Matrix` over the symbols `x1`, `x2`, ..., or those in `inputs`.
 
+    A model that starts with a layer that was fitted to a frame has the columns' names as its symbols.
+
     With `layered=True` it gives `(definitions, outputs)`, as `sympy.cse` does: a list of
     `(symbol, expression)` for the values `h1`, `h2`, ... inside the model, and the outputs in terms of them.
     That form grows with the number of operations, and the single expression with the product of the layers'
@@ -150,6 +154,8 @@ def to_sympy(
         if indexes or (node.op == "map" and node["function"] not in FUNCTIONS):
             raise node.origin.refusal("to SymPy")
     names = port_names(inputs, total_size(graph.inputs), "inputs", "x")
+    if inputs is None and program.model._columns:
+        names = identifiers(ports_of(program, Step(*graph))[0], "x")
     check_distinct([identifier(name, "the symbol", "SymPy", ()) for name in names])
 
     named = _worth_naming(program) if layered else set()

@@ -13,6 +13,7 @@ from .graph.nodes import Kind, Node
 from .loops.function import Function
 from .loops.listing import Language, layout, plain_text
 from .names import function_name, output_path, write_file
+from .ports import Port, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -107,6 +108,20 @@ def string_literal(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
+def port_notes(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[str]:
+    """A comment that lists the values in order, where the data had names."""
+    lines = [
+        "".join(
+            filter(str.isprintable, f"# {role} {number}: {', '.join(filter(None, (port.name, port.note)))}")
+        )
+        + "\n"
+        for role, ports in (("Input", inputs), ("Output", outputs))
+        for number, port in enumerate(ports, 1)
+        if port.column.name
+    ]
+    return ["".join(lines)] * bool(lines)
+
+
 class Source:
     """A Julia file, to which functions are added one by one."""
 
@@ -179,4 +194,6 @@ def to_julia(
     source.add_whole(Step(*program.graph))
     if stepped := step_form(program, step, optional=True):
         source.add_step(stepped)
-    return write_file(path, source.code())
+    return write_file(
+        path, "\n".join([*port_notes(*ports_of(program, stepped or Step(*program.graph))), source.code()])
+    )

@@ -1,6 +1,7 @@
 """Prints the graph of one sample as ONNX operators on a batch: each tensor gets a new first axis."""
 
-import functools
+import dataclasses
+import json
 import math
 from typing import Any
 
@@ -9,11 +10,14 @@ import onnx
 from onnx import helper
 
 from .graph.nodes import Graph, Node, Shape, in_order, scan_parts
+from .onnx_functions import FUNCTIONS, Value
 from .onnx_tensors import Builder, Tensor, names_read, needed
+from .ports import ports_of
 from .tracing.program import Program
+from .tracing.stepping import Step
 
 _OPSET, _IR_VERSION = 19, 9
-_SAME_NAME = """add sub mul div neg abs sign floor ceil sqrt pow exp log erf sigmoid max min and or not
+_SAME_NAME = """add sub mul div neg abs sign floor ceil sqrt pow exp log erf max min and or not
 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"""
 _OPERATORS = {
     **{name: name.capitalize() for name in _SAME_NAME.split()},
@@ -24,6 +28,7 @@ _OPERATORS = {
     "rint": "Round",
     "quotient": "Div",
 }
+_FLOAT32_ONLY = "Conv AveragePool Erf Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 
 
@@ -52,7 +57,6 @@ class _Printer(Builder):
         return Tensor(self._apply(node, function, operands), shape)
 
     def _apply(self, node: Node, function: str, operands: list[str]) -> str:
-        one = functools.partial(self.weight, 1, "float")
         match function:
             case "max" if node.kind == "float" and node.inputs[1].is_all(0):
                 return self.emit("Relu", operands[0])
@@ -63,15 +67,18 @@ class _Printer(Builder):
                 return self.cast(operands[0], self.dtype(node.kind))
             case "fmod":
                 return self.emit("Mod", *operands, fmod=1)
-            case "log1p":
-                return self.emit("Log", self.emit("Add", *operands, one()))
-            case "expm1":
-                return self.emit("Sub", self.emit("Exp", *operands), one())
-            case "erfc":
-                return self.emit("Sub", one(), self.emit("Erf", *operands))
+        if function in FUNCTIONS:
+            return FUNCTIONS[function](Value(self, *operands)).name
         if function not in _OPERATORS:
             raise node.origin.refusal("to ONNX")
-        return self.emit(_OPERATORS[function], *operands)
+        return self.emit(self._loadable(node, _OPERATORS[function]), *operands)
+
+    def _loadable(self, node: Node, operator: str) -> str:
+        if self.real == np.float64 and operator in _FLOAT32_ONLY.split():
+            raise node.origin.refusal(
+                f"to ONNX in float64, in which onnxruntime has no {operator}. Export jf.f32(params)"
+            )
+        return operator
 
     def _alike(self, node: Node, keeps_first: bool = True) -> tuple[int, list[str]]:
         """For an operation that keeps the number of axes: how many are skipped, and the inputs."""
@@ -151,7 +158,7 @@ class _Printer(Builder):
         name = name if single else self.emit("Reshape", name, self.weight([-1, *x.shape[1:]]))
         name = self.emit("Transpose", name, perm=[0, x.ndim - 1, *range(1, x.ndim - 1)])
         window = {"kernel_shape": node["window"], "strides": node["stride"], "dilations": node["dilation"]}
-        name = self.emit(operator, name, *others, **window, **attributes)
+        name = self.emit(self._loadable(node, operator), name, *others, **window, **attributes)
         name = self.emit("Transpose", name, perm=[0, *range(2, x.ndim), 1])
         name = name if single else self.emit("Reshape", name, self.weight([-1, *node.shape]))
         return Tensor(name, node.shape[single:])
@@ -260,5 +267,9 @@ def build_model(program: Program) -> Any:
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
+    for role, ports in zip(("inputs", "outputs"), ports_of(program, Step(*graph))):
+        if any(port.column.name for port in ports):
+            entries = [dataclasses.asdict(port.column) | {"name": port.name} for port in ports]  # type: ignore[call-overload]
+            model.metadata_props.add(key=role, value=json.dumps(entries))
     onnx.checker.check_model(model)
     return model

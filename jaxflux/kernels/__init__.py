@@ -17,7 +17,7 @@ from .choice import (
     without_tiny_forms,
 )
 from .convolution import Window, convolve, windows_over
-from .dense import affine
+from .dense import affine, einsum
 from .gathering import look_up, take_rows
 from .layout import activate, add_bias, classes_outward, first_largest, stored
 from .lists import all_finite, target_for_list, update_all
@@ -42,6 +42,7 @@ __all__ = [
     "classes_outward",
     "convolve",
     "default_platform",
+    "einsum",
     "first_largest",
     "fold_in",
     "is_debugging",

@@ -11,6 +11,7 @@ from . import (
     dense,
     dropout,
     embedding,
+    ensemble,
     inspection,
     normalisation,
     padded,
@@ -18,6 +19,7 @@ from . import (
     recurrent,
     reshaping,
     sizes,
+    tabular,
     weightnorm,
 )
 from .attention import *
@@ -28,6 +30,7 @@ from .convolution import *
 from .dense import *
 from .dropout import *
 from .embedding import *
+from .ensemble import *
 from .inspection import *
 from .normalisation import *
 from .padded import *
@@ -35,6 +38,7 @@ from .pooling import *
 from .recurrent import *
 from .reshaping import *
 from .sizes import *
+from .tabular import *
 from .weightnorm import *
 
 # Type checkers can't compute this list, and follow the imports above.
@@ -48,6 +52,7 @@ if not TYPE_CHECKING:
         *dense.__all__,
         *dropout.__all__,
         *embedding.__all__,
+        *ensemble.__all__,
         *inspection.__all__,
         *normalisation.__all__,
         *padded.__all__,
@@ -55,5 +60,6 @@ if not TYPE_CHECKING:
         *recurrent.__all__,
         *reshaping.__all__,
         *sizes.__all__,
+        *tabular.__all__,
         *weightnorm.__all__,
     ]

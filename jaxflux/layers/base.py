@@ -6,13 +6,14 @@ import inspect
 import itertools
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
 from ..activation_functions import identity, treats_steps_apart
 from ..arrays import Tree, as_array, as_key, map_arrays, signature, to_dtype
+from ..columns import Names, by_name
 from ..descriptions import Description
 from ..traces.graph import trace
 from ..traces.rows import COMBINES, ORDERS, obstacles
@@ -57,6 +58,12 @@ class Layer(Description):
 
     # Whether the layer has arithmetic of its own, which in a 16-bit model is then done in float32.
     _computes = True
+    # The columns that it was fitted to and those that it gives, and what it does with a category that is new.
+    _columns: ClassVar[Any] = ()
+    _output_columns: ClassVar[Any] = ()
+    _unseen: ClassVar[Any] = "error"
+    # Whether it fills NaNs in its input; None if it passes them on to the next layer.
+    _fills_gaps: ClassVar[Any] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -91,6 +98,7 @@ class Layer(Description):
         key = as_key(seed_or_key)
         if example is None or isinstance(example, NoExample):
             return self.setup(key, NoExample(self))
+        example = self._by_name(example)
         example = self.convert(example if isinstance(example, list) else placeholder(example), None)
         steps = example.x if isinstance(example, Padded) and self.traits.stepwise else example
         params = self.setup(key, placeholder(steps))
@@ -133,6 +141,15 @@ class Layer(Description):
         """`x` checked and as arrays, with floats in `dtype`. NumPy arrays stay on the host."""
         self.check_values(x)
         return self._as_arrays(x, dtype)
+
+    def _by_name(self, x: Any, names: Names | None = None) -> Any:
+        """A table as the numbers of the columns that this model or a run knows. Other input is left alone."""
+        if names and names.parts and type(x) is tuple and len(x) == len(names.parts):
+            columns = iter(names.inputs)
+            return tuple(
+                by_name(part, tuple(itertools.islice(columns, n))) for part, n in zip(x, names.parts)
+            )
+        return by_name(x, self._columns or (names.inputs if names and not names.parts else ()), self._unseen)
 
     def _as_arrays(self, x: Any, dtype: DTypeLike | None) -> Any:
         if type(x) is tuple:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..arrays import Tree, as_array, as_key, check_precision, is_float, map_arrays, widened
 from ..descriptions import as_code, is_builtin
-from ..results import params_of
+from ..results import names_in, params_of
 from ..traces.formulas import formula_of
 from ..traces.graph import trace
 from ..traces.rows import ROWS_APART
@@ -92,6 +92,8 @@ def guarded(apply: Apply) -> Apply:
             )
         key, caller = None if key is None else as_key(key), _caller.get()
         if caller is None:
+            if not isinstance(x, jax.Array):
+                x = layer._by_name(x, names_in(params))
             check_precision(params := params_of(params))
         elif training is None and caller.training:
             _check_mode_is_meant(traced, layer, params, x, caller.params)

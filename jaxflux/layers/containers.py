@@ -189,6 +189,9 @@ class Chain(_Series):
         children = self.children().items()
         return [(name, x) for name, c in children if not (isinstance(c, Function) and c.passes_on)][:1]
 
+    def _ends(self) -> list[Layer]:
+        return list(self.children().values()) if self._promises("wire") else []
+
     def convert(self, x: Any, dtype: DTypeLike | None) -> Any:
         if isinstance(x, list) and self.traits.keeps_integers and isinstance(self[0], Layer):
             # The first layer may read a list in its own way, as EmbeddingBag does.

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -194,6 +195,27 @@ class Container(Layer):
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         """The children that get the values of `x` unchanged, each with its part of `x`."""
         return []
+
+    def _ends(self) -> list[Layer]:
+        """The layers that all of the input goes through in turn, if there are such."""
+        return []
+
+    @functools.cached_property
+    def _columns(self) -> Any:  # type: ignore[override]
+        return next((layer._columns for layer in self._ends()), ())
+
+    @property
+    def _output_columns(self) -> Any:  # type: ignore[override]
+        return next((layer._output_columns for layer in self._ends()[::-1]), ())
+
+    @functools.cached_property
+    def _unseen(self) -> Any:  # type: ignore[override]
+        return next((layer._unseen for layer in self._ends()), "error")
+
+    @property
+    def _fills_gaps(self) -> Any:  # type: ignore[override]
+        answers = [layer._fills_gaps for layer in self._ends()] or [False]
+        return next((answer for answer in answers if answer is not None), None)
 
     def convert(self, x: Any, dtype: Any) -> Any:
         # Raw inputs, such as times or identifiers, reach the first layers unrounded in a 16-bit model.

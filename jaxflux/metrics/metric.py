@@ -18,6 +18,7 @@ from ..losses.traits import CHANCE, LOGIT, SEQUENCES, declared, is_mean
 from . import scikit
 from .accuracy import accuracy
 from .reading import Reading, current
+from .regression import r2, rmse
 
 
 def by_name(metrics: Any, taken: tuple[str, ...] = ()) -> dict[str, Callable[..., Any]]:
@@ -137,4 +138,8 @@ class Metric(Description, builtin=True):
         traits = declared(self.function)
         is_plain = traits.function is not None and not {"agg", "axis"} & traits.keywords.keys()
         is_plain = is_plain and traits.labels is not SEQUENCES
-        return is_plain or _unwrapped(self.function) is accuracy or scikit.is_scikits(self.function)
+        return (
+            is_plain
+            or any(_unwrapped(self.function) is f for f in (accuracy, r2, rmse))
+            or scikit.is_scikits(self.function)
+        )

@@ -10,7 +10,7 @@ from ..arrays import Tree, checksum
 from ..layers.fit import misfit
 from ..layers.nesting import as_layer
 from ..paths import resolve
-from ..results import Run
+from ..results import Run, as_one
 from . import architecture, contents
 from .atomic import write_atomically
 
@@ -24,7 +24,8 @@ def save(path: str | os.PathLike[str], model: Any, params_or_run: Tree) -> None:
     """Writes the model's architecture, and its parameters or a whole `Run`, to one safetensors file.
 
     `path` holds the old file or the new one at every moment, even if the process is killed. `model` may be
-    None, for parameters that belong to no single model.
+    None, for parameters that belong to no single model. The `Runs` of `train_many` are saved as one
+    `Ensemble`.
 
     >>> import tempfile
     >>> model = jf.Chain(jf.Dense(2, 3, jf.relu), jf.softmax)
@@ -37,6 +38,7 @@ def save(path: str | os.PathLike[str], model: Any, params_or_run: Tree) -> None:
 
     if not isinstance(path, str | os.PathLike) or not (model is None or callable(model)):
         raise TypeError("save takes a path, the model (or None), and then its parameters or a Run")
+    model, params_or_run = as_one(model, params_or_run)
     if model is not None and (problem := _misfit(model, params_or_run)):
         raise ValueError(f"{path} was not written, since the parameters don't fit the model: {problem}")
     tensors: dict[str, Any] = {}

@@ -29,7 +29,8 @@ def _buildable() -> dict[str, Any]:
     return {
         name: value
         for name, value in named.items()
-        if name not in inspection.__all__ and (not isinstance(value, type) or issubclass(value, Description))
+        if name not in (*inspection.__all__, "preprocessing")
+        and (not isinstance(value, type) or issubclass(value, Description))
     }
 
 

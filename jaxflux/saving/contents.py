@@ -14,6 +14,7 @@ import numpy as np
 import optax
 
 from ..arrays import SAVED_FLOAT64, Tree, is_key, unmasked
+from ..columns import Column, Names
 from ..results import Run
 
 Json = Any
@@ -46,7 +47,10 @@ def encode(tree: Tree, tensors: dict[str, np.ndarray], root: str = "params") -> 
         if node is None or isinstance(node, bool | int | float | str):
             return encode_plain(node)
         if isinstance(node, Run):
-            return {"run": fields(node, [field.name for field in dataclasses.fields(node)], "")}
+            names = [field.name for field in dataclasses.fields(node) if field.name != "names" or node.names]
+            return {"run": fields(node, names, "")}
+        if isinstance(node, Names | Column):
+            return {"record": type(node).__name__, "fields": fields(node, vars(node)["_fields"], "")}
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             kind = {"namedtuple": type(node).__name__, "module": type(node).__module__}
             return {**kind, "fields": fields(node, node._fields, f"{path}/")}
@@ -95,6 +99,8 @@ def decode(node: Json, tensors: dict[str, np.ndarray], on_device: bool = True) -
             return collections.OrderedDict(visit({"dict": items}))
         case {"namedtuple": name, "module": module, "fields": fields}:
             return _named_tuple(module, name, tuple(fields))._make(map(visit, fields.values()))
+        case {"record": "Names" | "Column" as kind, "fields": fields}:
+            return (Names if kind == "Names" else Column)(**{name: visit(v) for name, v in fields.items()})
         case {"run": fields}:
             return Run(**{name: decode(v, tensors, name in _ON_DEVICE) for name, v in fields.items()})
     raise ValueError(f"unknown entry {node}")

@@ -12,7 +12,7 @@ from ..arrays import Tree, as_seed, check_count, check_precision, checksum, sign
 from ..data.batches import is_at_hand
 from ..layers.nesting import as_layer
 from ..paths import PathLike
-from ..results import Run
+from ..results import Run, Several
 from ..runtime.placement import Placement
 from ..runtime.plan import Plan, given_plan
 from ..traces.formulas import combine, formula_of
@@ -21,6 +21,7 @@ from ..trees import f64
 from .checkpoints import Checkpoint
 from .feeds import AnyBatch, open_feed
 from .job import Job, layout_for
+from .least_squares import OfResiduals, check_job, is_least_squares
 from .loop.compiled import in_types
 from .loop.control import Control, Plateau
 from .objective import Objective, evaluate_objective, inspect_objective
@@ -48,6 +49,7 @@ def train(
     seed: int | None = None,
     progress: bool | None = None,
     patience: int | None = None,
+    tolerance: float | None = None,
     plateau: Plateau | None = None,
     class_weights: Any = None,
     microbatch: int | None = None,
@@ -70,6 +72,7 @@ def train(
             checksum of the parameters, so that a script repeats and a loop of calls draws anew.
         progress: whether to show a bar; by default on a terminal or in a notebook, after a second.
         patience: stop after so many epochs without a new lowest `val_loss`, and keep `run.best_params`.
+        tolerance: stop once the loss has stayed within this share of one value for ten epochs.
         plateau: lower the rate when the loss stops falling.
         class_weights: one weight a class, as a list or a dict, or `"balanced"`.
         microbatch: accumulate each batch's gradient over slices of so many rows, to save memory.
@@ -102,6 +105,8 @@ def train(
         metrics=metrics,
         frozen=frozen,
         patience=patience,
+        tolerance=tolerance,
+        names=earlier.names if earlier else None,
         plateau=plateau,
         class_weights=class_weights,
         microbatch=microbatch,
@@ -122,6 +127,7 @@ def minimize(
     frozen: Any = (),
     seed: int | None = None,
     progress: bool | None = None,
+    tolerance: float | None = None,
     plateau: Plateau | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -130,7 +136,9 @@ def minimize(
     """Minimises `objective(params, batch, key)`, which gives a number or a `Step`, over any tree of arrays.
 
     Without `data`, each epoch is one step with `batch=None`. The options are those of `train`; `plateau`
-    follows a metric named `val_loss` if the objective reports one, and else the loss.
+    follows a metric named `val_loss` if the objective reports one, and else the loss. For
+    `LevenbergMarquardt` the objective gives residuals, in an array or a tree of them, and the loss is the
+    mean of their squares.
 
     >>> run = jf.minimize(lambda p, batch, key: (p["x"] - 2) ** 2, {"x": 0.0}, jf.Descent(0.25), epochs=50)
     >>> round(run.params["x"].item(), 4)
@@ -144,6 +152,9 @@ def minimize(
         signature(params),
         signature(feed.example).abstract(),
     )
+    if solves := is_least_squares(optimizer):
+        check_job(parts, shapes, plateau=plateau)
+        objective = OfResiduals(objective)
     figures = inspect_objective(objective, parts, params, batch)
     # Nothing is known of an objective's rows, so its batches stay whole.
     plan = (given_plan() or Plan(tuned=True, packed=True))._replace(cores=0)
@@ -154,7 +165,10 @@ def minimize(
         figures = lambda *args: evaluate_objective(objective, *args, jax.random.key(0)).metrics  # type: ignore[call-arg]
         return combine(formula_of(trace(figures, shapes.abstract(), batch)[0]), checksum(feed.known))
 
-    gradient, control = Gradient(objective, layout), Control(None, plateau)
+    gradient, control = (
+        objective if solves else Gradient(objective, layout),
+        Control(None, plateau, tolerance),
+    )
     job = Job(
         gradient,
         optimizer,
@@ -170,6 +184,7 @@ def minimize(
         placement,
         placement,
         measured,
+        names=earlier.names if earlier else None,
     )
     return _run(job, params, earlier, callbacks, progress, (checkpoint, checkpoint_seconds, None))
 
@@ -191,13 +206,13 @@ def train_step(
     check_optimizer(optimizer)
 
     def init(params: Tree) -> Tree:
-        params = _as_parameters(params)
+        params = as_parameters(params)
         return in_types(optimizer.init(as_floats(params)), rule_of(optimizer, signature(params)).types)
 
     def step(
         params: Tree, opt_state: Tree, batch: Any = None, key: Any = None
     ) -> tuple[Tree, Tree, jax.Array]:
-        params = _as_parameters(params)
+        params = as_parameters(params)
         parts = partition(signature(params), frozen)
         if parts.statistics and any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
             # Another step over the same tree may be the one that keeps the statistics.
@@ -220,14 +235,18 @@ def _starting_point(
 ) -> tuple[Tree, Run | None, int]:
     check_count("epochs", epochs, 0)
     check_optimizer(optimizer)
+    if isinstance(start, Several):
+        raise TypeError(
+            "train takes one run: pass runs.best(), or go on with jf.train_many(..., params=runs)"
+        )
     earlier = start if isinstance(start, Run) else None
-    params = _as_parameters(earlier.params if earlier else start)
+    params = as_parameters(earlier.params if earlier else start)
     if seed is None:
         seed = int(earlier.cursor.get("seed", 0)) if earlier else checksum(params)
     return params, earlier, as_seed(seed)
 
 
-def _as_parameters(params: Tree) -> Tree:
+def as_parameters(params: Tree) -> Tree:
     def convert(leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array):
             return leaf

@@ -16,6 +16,7 @@ from ..results import Run
 from ..runtime.programs import program
 from ..traces.formulas import combine
 from .job import Job
+from .loop.control import CALM_EPOCHS
 from .loop.means import Means
 from .partition import as_floats
 from .rules import SETTING, trial_update
@@ -76,6 +77,8 @@ def resume(
         # A run that has stopped gets new patience.
         kept += ["best_loss", *["waited"] * bool(cursor["waited"] < job.control.patience)]
         state = state._replace(best_params=jax.tree.map(_if_alike, run.best_params, fresh.params))
+    if cursor.get("calm", CALM_EPOCHS) < CALM_EPOCHS:
+        kept += ["calm_loss", "calm"]
     control = {
         name: _if_alike(cursor[name], old) if name in kept and name in cursor else old
         for name, old in fresh.control.items()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Signature, Tree, to_dtype
+from ..columns import Names
 from ..descriptions import cached_for_builtins
 from ..optimisers.base import is_elementwise
 from ..runtime.members import Members
@@ -15,6 +16,7 @@ from ..runtime.packing import Packing
 from ..runtime.placement import OverDevices, Placement
 from ..runtime.plan import Plan
 from .feeds.sources import Feed
+from .least_squares import Solve, is_least_squares
 from .loop.compiled import RECORDED_NUMBERS, Advance, Begin, CloseEpoch
 from .loop.control import Control
 from .partition import Partition
@@ -30,7 +32,7 @@ class Job:
     """With an array of seeds, and perhaps of rates, it trains as many members, each shaped like `shapes`.
 
     The user has the arrays at `home`, and the programs run at `placement`. `measured()` gives a checksum of
-    the loss that the plateau follows, and of its data.
+    the loss that the plateau follows, and of its data. For least squares, `gradient` is the problem.
     """
 
     gradient: Any
@@ -49,6 +51,7 @@ class Job:
     measured: Callable[[], int]
     validation: Validation | None = None
     rates: Any = None
+    names: Names | None = None
 
     def __post_init__(self) -> None:
         _log.debug("training on %s with %s", self.placement, self.plan)
@@ -109,7 +112,7 @@ def _functions(
     members: int | None,
     plan: Plan,
 ) -> Functions:
-    step: Any = Descend(gradient, optimizer, layout)
+    step: Any = (Solve if is_least_squares(optimizer) else Descend)(gradient, optimizer, layout)
     if placement.splits_batches:
         step, validate = OverDevices(step, placement), validate and OverDevices(validate, placement)
     advance = Advance(step, optimizer, layout, control, closes, validate, RECORDED_NUMBERS // (members or 1))

@@ -9,71 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import as_array, as_seed, check_count, map_arrays
+from ..arrays import Tree, as_array, as_seed, check_count, map_arrays
 from ..data.batches import Peekable, is_at_hand, repeatable, whole_batches
 from ..descriptions import Description
-from ..layers import Layer
 from ..layers.nesting import as_layer
-from ..prediction import predict
-from ..results import DivergenceError, Run
-from .api import in_compute_dtype, train
+from ..results import DivergenceError, Run, params_of
+from .api import as_parameters, in_compute_dtype, train
 from .continuing import marks_of
 from .rules import check_optimizer
 from .run import Runner, attach
+from .runs import Runs
 from .step import at_rate
 from .supervised import supervised_job
-
-
-class Runs(Sequence[Run]):
-    """The members of `train_many`, in order. One that diverged is marked, and holds its last finite state.
-
-    >>> x = np.linspace(-1, 1, 20)[:, None]
-    >>> runs = jf.train_many(jf.Dense(1, 1), jf.mse, (x, 2 * x), jf.Descent(0.5), seeds=3, epochs=99)
-    >>> len(runs), runs.predict([[4]]).round(3).tolist()
-    (3, [[8.0]])
-    """
-
-    def __init__(self, model: Layer, runs: Sequence[Run]) -> None:
-        self.model, self._runs = model, list(runs)
-
-    def __len__(self) -> int:
-        return len(self._runs)
-
-    def __getitem__(self, index: Any) -> Any:
-        return Runs(self.model, self._runs[index]) if isinstance(index, slice) else self._runs[index]
-
-    def __repr__(self) -> str:
-        return f"Runs({self._runs})"
-
-    def best(self, metric: str | None = None, *, highest: bool | None = None) -> Run:
-        """The member that ends best in `metric`: by default `val_loss`, or `loss` without validation.
-
-        Best is lowest for a loss and highest for accuracy; for another metric, say which with `highest`.
-        A member that stopped early counts with its best epoch.
-        """
-        runs = self._sound()
-        names = list(runs[0].history)
-        metric = metric or ("val_loss" if "val_loss" in names else "loss")
-        if metric not in names:
-            raise KeyError(f"the history has no {metric!r}, only {names}")
-        if highest is None and not metric.endswith(("loss", "accuracy")):
-            raise ValueError(f"say whether a high {metric} is good: best({metric!r}, highest=True) or False")
-        sign = -1 if (metric.endswith("accuracy") if highest is None else highest) else 1
-        epoch = lambda run: -1 if run.best_params is None else np.nanargmin(run.history["val_loss"])
-        return runs[int(np.nanargmin([sign * run.history[metric][epoch(run)] for run in runs]))]
-
-    def predict(self, x: Any) -> Any:
-        """The mean prediction of the members that didn't diverge, each at its best epoch if it has one."""
-        total, runs = None, self._sound()
-        for run in runs:
-            output = predict(self.model, run, x)
-            total = output if total is None else jax.tree.map(np.add, total, output)
-        return jax.tree.map(lambda array: array / len(runs), total)
-
-    def _sound(self) -> list[Run]:
-        if not (runs := [run for run in self if not run.diverged]):
-            raise ValueError(f"all {len(self)} members diverged: lower the learning rate")
-        return runs
 
 
 def train_many(
@@ -82,6 +29,7 @@ def train_many(
     data: Any,
     optimizer: Any,
     *,
+    params: Tree = None,
     seeds: int | Sequence[int] = 1,
     learning_rates: Sequence[float] | None = None,
     epochs: int = 1,
@@ -92,7 +40,8 @@ def train_many(
 
     Each follows `train(model, model.init(seed, x), ..., seed=seed)` within rounding. `seeds` is a list,
     or a count from 0. With `learning_rates`, `optimizer` is one of our rules, or a function of the
-    traced rate such as `optax.adam`.
+    traced rate such as `optax.adam`. With `params`, the members start from those: one tree or `Run` for
+    all, or a list or the `Runs` of an earlier call, with one for each seed. Only their parameters are taken.
 
     `options` are those of `train`, but for callbacks and checkpoints. In JAX's 64-bit mode,
     members train in float64 if the inputs are, or with `compute_dtype=jnp.float64`.
@@ -105,10 +54,14 @@ def train_many(
     """
     model = as_layer(model)
     check_count("epochs", epochs, 0)
-    if unknown := options.keys() - (inspect.signature(supervised_job).parameters.keys() - {"seed", "rates"}):
+    if unknown := options.keys() - (
+        inspect.signature(supervised_job).parameters.keys() - {"seed", "rates", "names"}
+    ):
         raise TypeError(
             f"train_many takes no {sorted(unknown)[0]}=: it has seeds=, and no callbacks or checkpoints"
         )
+    given = list(params) if isinstance(params, list | Runs) else None
+    seeds = len(given) if given and isinstance(seeds, int) and seeds == 1 else seeds
     seeds = [as_seed(seed) for seed in (range(seeds) if isinstance(seeds, int | np.integer) else seeds)]
     members = list(itertools.product(seeds, [None] if learning_rates is None else map(float, learning_rates)))
     if not members:
@@ -132,12 +85,23 @@ def train_many(
     first = (
         source.peek(1) if isinstance(source, Peekable) else whole_batches(source) if is_at_hand(data) else ()
     )
-    example = next((batch[0] for batch in first if isinstance(batch, tuple) and batch), None)
+    example = next((model._by_name(batch[0]) for batch in first if isinstance(batch, tuple) and batch), None)
     if options.get("compute_dtype") is None and _asks_for_float64(example):
         options["compute_dtype"] = np.float64
+    if given is not None and not len(given) == len(seeds) == len(set(seeds)):
+        raise ValueError(
+            f"params has {len(given)} members' parameters, so it needs as many different seeds, not {seeds}"
+        )
+    given = (
+        [model.init(seed, example) if params is None else params for seed in seeds]
+        if given is None
+        else given
+    )
     starts = {
-        seed: in_compute_dtype(model.init(seed, example), options.get("compute_dtype")) for seed in seeds
+        seed: in_compute_dtype(as_parameters(params_of(one)), options.get("compute_dtype"))
+        for seed, one in zip(seeds, given)
     }
+    rates = [getattr(optimizer, "learning_rate", None) if rate is None else rate for _, rate in members]
     job = supervised_job(
         model,
         starts[seeds[0]],
@@ -147,6 +111,7 @@ def train_many(
         epochs=epochs,
         seed=np.array([seed for seed, _ in members], np.uint32),
         rates=None if learning_rates is None else np.array([rate for _, rate in members]),
+        names=getattr(given[0], "names", None),
         **options,
     )
     stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(starts[seed] for seed, _ in members))
@@ -173,9 +138,10 @@ def train_many(
         return Runs(
             model,
             [alone(*member) if run.diverged else run for run, member in zip(_separate(runner), members)],
+            rates,
         )
     except BaseException as error:
-        attach(error, Runs(model, _separate(runner)))
+        attach(error, Runs(model, _separate(runner), rates))
         raise
 
 
@@ -215,6 +181,7 @@ def _separate(runner: Runner) -> list[Run]:
                 best,
                 marks_of(runner.job, i) | cursor,
                 bool(fault),
+                together.names,
             )
         )
     return runs

@@ -85,7 +85,16 @@ class Runner:
         )
         best = state.best_params if has_best or state.best_params is None else state.params
         cursor = self.marks | to_cursor(state, position)
-        return Run(state.params, state.opt_state, epoch, step, self._history.until(epoch), best, cursor)
+        return Run(
+            state.params,
+            state.opt_state,
+            epoch,
+            step,
+            self._history.until(epoch),
+            best,
+            cursor,
+            names=self.job.names,
+        )
 
     def train(self) -> Run:
         with sigterm_as_exception() if self._checkpoint else contextlib.nullcontext():

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..activation_functions import identity
-from ..arrays import Tree, check_count, checksum, signature
+from ..arrays import Signature, Tree, check_count, checksum, signature
+from ..columns import Names
 from ..data.batches import is_at_hand, whole_batches
 from ..data.pairs import Pairs
 from ..descriptions import cached_for_builtins
@@ -23,12 +24,13 @@ from ..metrics.reading import reading_of
 from ..prediction import uncut_warning
 from ..runtime.cpu.devices import may_use_cores
 from ..runtime.placement import Placement
-from ..runtime.plan import given_plan
+from ..runtime.plan import Plan, given_plan
 from ..traces.formulas import combine, formula_of
 from ..traces.graph import trace
-from .assembly import Machine, assemble
+from .assembly import Assembly, Machine, assemble
 from .feeds import open_feed
 from .job import Job
+from .least_squares import OfRows, check_job, is_least_squares
 from .loop.control import Control
 from .objective import Forward, Supervised
 from .partition import partition
@@ -46,10 +48,12 @@ def supervised_job(
     epochs: int,
     seed: Any,
     rates: Any = None,
+    names: Names | None = None,
     validation: Any = None,
     metrics: Any = (),
     frozen: Any = (),
     patience: int | None = None,
+    tolerance: float | None = None,
     plateau: Any = None,
     class_weights: Any = None,
     microbatch: int | None = None,
@@ -64,10 +68,10 @@ def supervised_job(
         raise ValueError(f"{option}= needs data to judge by: pass validation=(x, y)")
     if microbatch is not None:
         check_count("microbatch", microbatch, 1)
-    control, members = Control(patience, plateau), len(seed) if np.ndim(seed) else None
+    control, members = Control(patience, plateau, tolerance), len(seed) if np.ndim(seed) else None
     home = Placement.choose(devices, params, data if is_at_hand(data) else None)
-    reader = Pairs(model, params, loss := prediction_first(loss))
-    feed = open_feed(data, reader, home, epochs, seed)
+    reader = Pairs(model, params, loss := prediction_first(loss), names)
+    feed = open_feed(reader.learn_names(data), reader, home, epochs, seed)
     x, batch, shapes = feed.example[0], signature(feed.example), reader.shapes
     output, traits = reader.output(x), reader.traits(feed.example)
     reader.check_squashing(x, traits)
@@ -88,11 +92,31 @@ def supervised_job(
     )
     objective, activation = _objective(model, loss, _mixed_dtype(compute_dtype), weights, divides)
     machine = Machine(home, available_cores() if may_use_cores(home) else 0, given_plan())
-    assembly = assemble(objective, optimizer, parts, shapes, batch, microbatch, members, machine)
+    if solves := is_least_squares(optimizer):
+        mixed = compute_dtype if _mixed_dtype(compute_dtype) == "bfloat16" else None
+        check_job(
+            parts,
+            shapes,
+            plateau=plateau,
+            microbatch=microbatch,
+            class_weights=class_weights,
+            compute_dtype=mixed,
+        )
+        plan = (machine.plan or Plan(tuned=True))._replace(cores=0, members_in_turn=True)
+        assembly = Assembly(
+            plan, home, 1, parts, OfRows(objective, Signature(parts.marked, shapes.arrays)), True
+        )
+    else:
+        assembly = assemble(objective, optimizer, parts, shapes, batch, microbatch, members, machine)
     plan, placement, sharing, layout, gradient, has_microbatches = assembly
     if not has_microbatches:
         warnings.warn(uncut_warning("microbatch"), stacklevel=3)
-    if is_weighted and divides and (mean_weight := mean_weight_if_uneven(weights, feed)) is not None:
+    if (
+        is_weighted
+        and divides
+        and not solves
+        and (mean_weight := mean_weight_if_uneven(weights, feed)) is not None
+    ):
         gradient = Reweighted(gradient, weights, mean_weight)
 
     judged = None
@@ -136,6 +160,7 @@ def supervised_job(
         measured,
         judged,
         rates,
+        reader.names,
     )
 
 

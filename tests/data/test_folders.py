@@ -108,3 +108,10 @@ def test_real_fruits(real_data):
     ]
     green = jf.images.colour_features(images)[:, 1]
     assert green[labels == 0].max() < green[labels == 1].min()
+
+
+def test_a_class_is_found_however_its_accent_is_stored(tmp_path):
+    for name in "cafe\u0301", "tea":
+        save(tmp_path / name / "1.png")
+    assert jf.datasets.image_folder(tmp_path).classes == ("caf\u00e9", "tea")
+    assert jf.datasets.image_folder(tmp_path, classes=["tea", "caf\u00e9"])[1].tolist() == [0, 1]

@@ -76,3 +76,8 @@ def test_the_parts_go_straight_into_training():
     model, batches = jf.Dense(1, 1), jf.DataLoader(training, batch_size=8, shuffle=True)
     run = jf.train(model, model.init(0), jf.mse, batches, jf.Descent(0.3), epochs=50, validation=test)
     assert run.history["val_loss"][-1] < 1e-6
+
+
+def test_a_split_in_time_order_tests_on_the_last_rows():
+    (x, y), (x_test, y_test) = jf.datasets.split((np.arange(10), np.arange(10) % 2), 0.3, shuffle=False)
+    assert (x.tolist(), x_test.tolist(), y_test.tolist()) == (list(range(7)), [7, 8, 9], [1, 0, 1])

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import re
 
 import numpy as np
@@ -61,6 +62,15 @@ SAME_TABLE = {
     "empty first column": "".join(f",{line}\n" for line in CLEAN.splitlines()),
     "row numbers": "".join(f"{n},{line}\n" for n, line in zip(["", 0, 1, 2], CLEAN.splitlines())),
     "empty columns between": CLEAN.replace(",", ",,"),
+    "a row of units": CLEAN.replace("red\n", "red\n,g,share\n"),
+    "NumPy's header": "# " + CLEAN.replace(",", " "),
+    "MATLAB's header": "% A title, of any length\n% " + CLEAN.replace(",", "  "),
+    "a title above spaces": "The harvest of this year\n" + CLEAN.replace(",", " "),
+    "comments among the rows": CLEAN.replace("banana", "# the next day\nbanana"),
+    "spaces and tabs": CLEAN.replace(",", "\t").replace("5\t0", "5  0"),
+    "spaces and decimal commas": EUROPEAN.replace(";", " "),
+    "R's table": '"fruit" "mass" "red"\n"a" "pêche" 1234.5 0.25\n"b" banana 120 -0.5\n"c" "pêche" 98 0.75\n',
+    "R's CSV": "".join(f'"{n}",{line}\n' for n, line in zip(["", 7, 3, 9], CLEAN.splitlines())),
     "letter case": CLEAN.replace("fruit,mass,red", "FRUIT,Mass ,Red"),
 }
 
@@ -76,7 +86,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, content):
 LONG = "a;b\n" + "1;2\n" * 300
 FAULTS = [
     (CLEAN.replace("120", ""), "line 3, column 'mass': the cell is empty"),
-    (CLEAN.replace(",-0.5", ""), "line 3, column 'red': the cell is empty"),
+    (CLEAN.replace(",-0.5", ""), "line 3 has 2 cells, but there are 3 columns"),
     (CLEAN.replace("banana", " "), "line 3, column 'fruit': the cell is empty"),
     (CLEAN.replace("banana", "N/A"), "line 3, column 'fruit': 'N/A' marks a missing value"),
     (CLEAN.replace("1234.5,0.25", "n/a,n/a"), "line 2, column 'mass': 'n/a' is not a number"),
@@ -102,7 +112,14 @@ FAULTS = [
     (CLEAN + "Total,1452.5,0.5\n", "line 5 holds totals"),
     (CLEAN + "Average,484.2,0.17\n", "line 5 holds totals"),
     (CLEAN + "x,1,2\nall,1453.5,2.5\n", "line 6 holds totals"),
-    (CLEAN.replace("red\n", "red\n,g,share\n"), "line 2, column 'mass': 'g' is not a number"),
+    (CLEAN.replace("red\n", "red\nkind,g,share\n"), "line 2, column 'mass': 'g' is not a number"),
+    ("fruit  mass  red\nx  1  2\ny     3\n", "line 3 has 2 cells, but there are 3 columns"),
+    ("fruit net mass red\nx 1 2\ny 3 4\n", "line 2 has 3 cells, but there are 4 columns"),
+    ("fruit,mass\n1,2,5\n2,3,5\n3,4,5\n", "line 2 has 3 cells, but there are 2 columns"),
+    (gzip.compress(CLEAN.encode()), "it is compressed"),
+    (b"MATLAB 5.0 MAT-file\0", "it is a MATLAB file"),
+    ("% toy\n@RELATION toy\n", "it is an ARFF file"),
+    ('[{"fruit": 1}]', "it is JSON"),
     ("fruit,mass\n12 kg,1\n15 kg,2\n", "line 2, column 'fruit': '12 kg' is not a number"),
     ("fruit,mass\n12,1\nl5,2\n", "line 3, column 'fruit': 'l5' is not a number"),
     (CLEAN.replace("fruit", "kind"), "there is no column 'fruit'; the columns are ['kind', 'mass', 'red']"),
@@ -153,6 +170,13 @@ def test_a_fault_is_named(read, content, message):
             [[2]] * 300,
         ),
         ("".join(f"gain {n};{n}\n" for n in range(60)) + "a;b;c\n" + "1;2;3\n" * 99, {}, [[1, 2, 3]] * 99),
+        ("# name: x\n# type: matrix\n# rows: 2\n 1 2\n 3 4\n\n", {"header": False}, [[1, 2], [3, 4]]),
+        ("1\t2\t3\n4\t\t5\t6\n7\t8\t9\n", {"header": False}, [[1, 2, 3], [4, 5, 6], [7, 8, 9]]),
+        ('1   2\t"a b"\n3   4\t"c d e"\n', {"header": False}, [[1, 2, "a b"], [3, 4, "c d e"]]),
+        ("1\t2\t\n3\t\t4\n5\t6\t\n7\t\t8\n", {"header": False, "features": 0}, [[1], [3], [5], [7]]),
+        ("1,5 200,5\n3,5 400,25\n", {"header": False}, [[1.5, 200.5], [3.5, 400.25]]),
+        ("time (s)  air speed (m/s)\n1  2\n", {"features": "air speed"}, [[2]]),
+        ("what,n\n% fat,1\n#2,2\n", {"classes": True}, [["% fat", 1], ["#2", 2]]),
         (LONG + "3;4;;;;;\n", {}, [[1, 2]] * 300 + [[3, 4]]),
     ],
     ids=lambda value: repr(value)[:25],
@@ -227,3 +251,51 @@ def test_what_pandas_writes_is_read_back(read, rows, separator, decimal, quoting
     result = read(text.encode(encoding))
     assert list(result) == list(frame)
     np.testing.assert_array_equal(result.to_numpy(np.float32), frame.to_numpy(np.float32))
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.csv.zip", "t.CSV.XZ", "t.xlsx"])
+def test_archives_and_workbooks(name, tmp_path):
+    frame = pd.DataFrame(
+        {"fruit": ["pêche", "banana", "pêche"], "mass": np.array(X)[:, 0], "red": np.array(X)[:, 1]}
+    )
+    if name.endswith("xlsx"):
+        frame.to_excel(tmp_path / name, index=False, startrow=2, startcol=1)
+    else:
+        frame.to_csv(tmp_path / name, index=False)
+    x, y = jf.datasets.table(tmp_path / name, target="fruit")
+    assert (x.tolist(), y.tolist()) == (X, Y)
+
+
+def test_one_of_several_sheets_must_be_chosen(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        for name, value in ("May", 1), ("June", 2):
+            pd.DataFrame({"a": [value], "b": [0.125]}).to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(ValueError, match=r"the sheets \['May', 'June'\]"):
+        jf.datasets.table(path)
+    assert jf.datasets.table(path, sheet="June").to_numpy().tolist() == [[2, 0.125]]
+
+
+def test_gaps_and_their_markers(read):
+    text = "a;b;land;y\n1,5;-200,0;NA;1\n;?;;2\nNA;3;?;3\n"
+    expected = [[1.5, np.nan], [np.nan, np.nan], [np.nan, 3]]
+    frame = read(text, missing=["?", -200])
+    np.testing.assert_array_equal(frame[["a", "b"]], expected)
+    assert frame["land"].fillna("gap").tolist() == ["NA", "gap", "gap"]
+    np.testing.assert_array_equal(
+        read(text, features=["a", "b"], target="y", missing=["?", -200])[0], expected
+    )
+    with pytest.raises(ValueError, match=r"line 3, column 'b': '\?' is not a number.*missing="):
+        read(text)
+    with pytest.raises(ValueError, match="line 3, column 'a': the cell is empty"):
+        read(text, features="y", target="a", missing="")
+
+
+def test_tickets_are_text_though_some_are_numbers(read):
+    tickets = ["A/5 21171", "113803", "PC 17599", "373450", "STON/O2. 3101282"]
+    assert read("n,ticket\n" + "".join(f"1,{one}\n" for one in tickets))["ticket"].tolist() == tickets
+
+
+def test_units_and_float64(read):
+    text = "time,flow\n[s],[m3/h]\n1700000000.25,1e39\n"
+    assert read(text).attrs["units"] == {"time": "s", "flow": "m3/h"}
+    assert np.hstack(read(text, target="flow", dtype=np.float64)).tolist() == [[1700000000.25, 1e39]]

@@ -7,6 +7,7 @@ import pytest
 from exported import SMALL_NETS, Case, needs_compiler, needs_julia, normal, run_julia
 from jax import lax
 from layer_examples import EXAMPLES
+from scipy import special
 
 import jaxflux as jf
 
@@ -132,6 +133,23 @@ def test_c_matches_jax(name, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_onnx_matches_jax_at_another_batch_size(name, tmp_path):
     CASES[name].check(CASES[name].in_onnx(tmp_path))
+
+
+def test_onnx_is_as_accurate_as_jax_far_from_1(tmp_path):
+    sizes = np.r_[np.geomspace(1e-30, 80, 300), np.linspace(0, 9, 300)]
+    x = np.float32([*sizes, *-sizes])[:, None]
+    found = Case(
+        lambda x: (jnp.log1p(abs(x)), jnp.expm1(x), jf.sigmoid(x), jf.softplus(x), lax.erfc(x)), x
+    ).in_onnx(tmp_path)
+    x = np.float64(x)
+    exact = np.log1p(abs(x)), np.expm1(x), special.expit(x), np.logaddexp(0, x), special.erfc(x)
+    np.testing.assert_allclose(found, np.hstack(exact), rtol=1e-5, atol=1e-37)
+
+
+def test_what_onnxruntime_lacks_in_float64_is_refused(tmp_path):
+    model, x = jf.Conv((2,), 4, 1), np.float64(SEQUENCES)
+    with jax.enable_x64(), pytest.raises(jf.export.ExportError, match="float64.*no Conv"):
+        jf.export.to_onnx(model, jf.f64(model.init(0)), x, tmp_path / "net.onnx")
 
 
 @needs_julia

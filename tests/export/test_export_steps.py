@@ -35,6 +35,12 @@ X = normal(1, 6, 2)
 CASES = {
     **{name: Case(getattr(jf, name)(2, 3), X) for name in ("RNN", "LSTM", "GRU", "GRUv3")},
     "own cell": Case(jf.Recurrence(Counter()), X),
+    "causal": Case(
+        jf.Chain(jf.Conv((3,), 2, 3, jf.tanh, pad=(2, 0)), jf.Conv((2,), 3, 2, pad=(2, 0), dilation=2)), X
+    ),
+    "delay and memory": Case(
+        jf.Chain(lambda x: jnp.pad(x, ((0, 0), (2, 0), (0, 0)), constant_values=1)[:, :-2], jf.RNN(2, 3)), X
+    ),
     "stack": Case(
         jf.Chain(
             jf.Embedding(5, 4),
@@ -77,13 +83,23 @@ def test_a_classifier_of_sequences_answers_for_the_steps_so_far(length, tmp_path
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["LSTM", "stack"])
+@pytest.mark.parametrize("name", ["LSTM", "stack", "causal"])
 def test_the_fmu_takes_a_step_for_each_communication_step(name, tmp_path):
     x, expected = steps(CASES[name])
     path = jf.export.to_fmu(*CASES[name].arguments, tmp_path / "net.fmu", sample_time=1.0)
     assert validate_fmu(str(path)) == []
     assert float(fmpy.read_model_description(str(path)).defaultExperiment.stepSize) == 1
     np.testing.assert_allclose(simulate(path, x, "CoSimulation"), expected, atol=1e-5)
+
+
+@needs_compiler
+def test_a_window_of_past_inputs_starts_full_of_the_first(tmp_path):
+    case = Case(jf.Chain(jf.Conv((2,), 2, 3, jf.tanh), jf.flatten, jf.Dense(6, 1)), X[:, :3])
+    windows = np.stack([X[0, np.maximum(np.arange(t - 2, t + 1), 0)] for t in range(6)])
+    path = jf.export.to_fmu(*case.arguments, tmp_path / "net.fmu", sample_time=1)
+    np.testing.assert_allclose(
+        simulate(path, X[0], "CoSimulation"), case.model(case.arguments[1], windows), atol=1e-5
+    )
 
 
 @needs_julia
@@ -93,7 +109,7 @@ def test_julia_and_engee_step(tmp_path):
         x, path = steps(case)[0].tolist(), jf.export.to_julia(*case.arguments, tmp_path / name / "net.jl")
         jobs[name, "julia"] = f"{including(path)}; state = net_reset(); [net_step(state, x) for x in {x}]"
         # A solver may try other inputs at the same time, and a second run starts from time zero again.
-        path = jf.export.to_engee(*case.arguments, tmp_path / name / "block.jl")
+        path = jf.export.to_engee(*case.arguments, tmp_path / name / "block.jl", step=True)
         run = f"[(block(t, zero(x)...), block(t, x...))[2] for (t, x) in enumerate({x})]"
         jobs[name, "engee"] = f"{including(path)}; block = Block(); {run}; {run}"
     for (name, _), got in run_julia(jobs, tmp_path).items():
@@ -127,6 +143,6 @@ def test_step_chooses_the_form(tmp_path):
     with pytest.raises(jf.export.ExportError, match="mean_over_time"):
         jf.export.to_c(*case.arguments, tmp_path / "net.c", step=True)
     with pytest.raises(jf.export.ExportError, match="no recurrent layer"):
-        jf.export.to_c(jf.relu, {}, X, tmp_path / "net.c", step=True)
+        jf.export.to_c(jf.relu, {}, X[0], tmp_path / "net.c", step=True)
     path = jf.export.to_fmu(*case.arguments, tmp_path / "net.fmu", step=False)
     case.check(simulate(path, X.reshape(1, -1), "CoSimulation"))

@@ -169,3 +169,12 @@ def test_bad_input_is_named_and_leaves_no_figure(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
     assert pyplot.get_fignums() == figures
+
+
+def test_parity_and_residuals_show_each_output_by_name():
+    target, prediction = pd.DataFrame({"head $": [1.0, 2, 3], "power": [5.0, 6, 9]}), [[1, 5], [2, 7], [4, 9]]
+    ax = jf.plot.parity(prediction, target, ax=Figure().subplots())
+    assert ax.collections[1].get_offsets().tolist() == [[5, 5], [6, 7], [9, 9]]
+    assert ax.get_legend().get_texts()[0].get_text() == r"head \$: R² 0.5, RMSE 0.577"
+    ax = jf.plot.residuals(prediction, target, over=[10, 20, 30], ax=Figure().subplots())
+    assert ax.collections[0].get_offsets().tolist() == [[10, 0], [20, 0], [30, -1]]

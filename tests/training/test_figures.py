@@ -275,3 +275,16 @@ def test_a_gap_without_weight_does_no_harm_in_a_loss_of_one_s_own():
     assert run.history["loss"][0] == pytest.approx(
         float(((model(model.init(0), x.x) - x.x) ** 2)[x.mask].mean()), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1, 1e25])
+def test_r2_and_rmse_are_scikit_learn_s(unit):
+    from sklearn.metrics import mean_squared_error, r2_score
+
+    random = np.random.default_rng(0)
+    y, weights = np.float32(unit * (random.normal(size=(30, 2)) + [0, 100])), random.random(30)
+    found = np.float32(y + unit * random.normal(size=y.shape) / 3)
+    pair = np.float64(y) / unit, np.float64(found) / unit
+    assert jf.r2(found, y, weights=weights) == pytest.approx(r2_score(*pair, sample_weight=weights), rel=1e-5)
+    assert jf.rmse(found, y) / unit == pytest.approx(mean_squared_error(*pair) ** 0.5, rel=1e-5)
+    assert (jf.r2([1, 1], [1, 1]), jf.r2([1, 2], [1, 1])) == (1, 0)

@@ -54,3 +54,30 @@ def test_members_stop_early_each_by_itself(form):
     assert len({run.epoch for run in runs}) > 1
     for seed, member in enumerate(runs):
         assert_follows(member, jf.train(CLASSIFIER, CLASSIFIER.init(seed), *arguments, seed=seed, **options))
+
+
+def test_the_members_together_are_a_model(tmp_path):
+    x, model = np.linspace(-1, 1, 8, dtype="f")[:, None], jf.Dense(1, 1, jf.tanh)
+    runs = jf.train_many(
+        model, jf.mse, (x, x), jf.Descent(), seeds=[4, 9], learning_rates=[0.01, 0.1], epochs=2
+    )
+    assert (runs.seeds, runs.learning_rates, runs[1:].learning_rates) == (
+        [4, 4, 9, 9],
+        [0.01, 0.1] * 2,
+        [0.1, 0.01, 0.1],
+    )
+    each = np.array([np.tanh(x @ run.params["weight"] + run.params["bias"][None]) for run in runs])
+    jf.save(tmp_path / "net", model, runs)
+    formula = jf.export.to_sympy(model, runs, x)[0]
+    for mean in (
+        runs.predict(x),
+        jf.predict(*jf.load(tmp_path / "net"), x),
+        [[float(formula.subs("x1", v))] for v in x.flat],
+    ):
+        np.testing.assert_allclose(mean, each.mean(0), atol=1e-6)
+    for spread in runs.spread(x), jf.predict(*runs.as_one(spread=True), x)[1]:
+        np.testing.assert_allclose(spread, each.std(0), atol=1e-6)
+
+    later = jf.train_many(model, jf.mse, (x, x), jf.Descent(0.1), params=runs, epochs=2)
+    alone = jf.train(model, runs[2].params, jf.mse, (x, x), jf.Descent(0.1), epochs=2)
+    np.testing.assert_allclose(later[2].params["weight"], alone.params["weight"], rtol=1e-6)

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...arrays import Tree, as_array, check_precision, is_float, map_arrays, signature
+from ...columns import Names
 from ...kernels import tuned_for_cpu
 from ...layers.calling import compute_dtype, inlined, placeholder
 from ...layers.nesting import as_layer, layers_in
 from ...layers.padded import Padded
-from ...results import params_of
+from ...results import as_one, names_in, params_of
 from ...traces.graph import trace
 from ...traces.rows import COMBINES, obstacles
 from ..graph.evaluation import Evaluator
@@ -37,7 +38,12 @@ class Program:
     """A model's inference. `graph` computes a batch of one; floats in it are of the type `real`."""
 
     def __init__(self, model: Any, params: Tree, example: Any) -> None:
-        self.model = as_layer(model)
+        model, params = as_one(model, params)
+        self.model, known = as_layer(model), names_in(params) or Names()
+        self.names = known._with_fields(
+            inputs=known.inputs or self.model._columns, outputs=self.model._output_columns or known.outputs
+        )
+        example = self.model._by_name(example, known)
         self._params = _checked(params)
         given = map_arrays(_as_example, example)
         example = self.model.convert(given, compute_dtype(self._params))
@@ -88,7 +94,13 @@ class Program:
 
         def probe(shape: Shape, example: np.ndarray) -> np.ndarray:
             if is_float(example):
-                return np.concatenate([random.random((1, *shape[1:])), random.normal(size=shape)[1:]])
+                values = np.concatenate([random.random((1, *shape[1:])), random.normal(size=shape)[1:]])
+                for place, column in enumerate(self.model._columns):
+                    # Any other value would give NaN, in which no difference shows.
+                    values[..., place] = (
+                        random.choice(column.codes, shape[:-1]) if column.codes else values[..., place]
+                    )
+                return values
             low, high = int(example.min(initial=1)), int(example.max(initial=1))
             return random.integers(min(low, high - 1), high + 1, shape).astype(example.dtype)
 

@@ -67,7 +67,7 @@ class CloseEpoch(Description, builtin=True):
     def __call__(self, given: tuple[TrainState, Record]) -> tuple[TrainState, Record]:
         state, scores = given
         closed, record = _close(self.control, state, state.params, scores)
-        if self.control.patience is None:
+        if not self.control.may_stop:
             return closed, record
         keep = lambda old, new: (
             old if old is new else jnp.where(self.control.has_stopped(state.control), old, new)
@@ -163,7 +163,7 @@ class Advance(Description, builtin=True):
             has_steps = carried[3] < end
             return (
                 has_steps
-                if self.control.patience is None
+                if not self.control.may_stop
                 else has_steps & ~self.control.has_stopped(carried[0].control)
             )
 

@@ -1,5 +1,6 @@
 """Decisions after each epoch, made inside the compiled loop: stopping early, and lowering the rate."""
 
+import numbers
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 
 from ...arrays import Tree, check_count
 from ...descriptions import Description
+
+# A run has converged once its loss has stayed within the tolerance for so many epochs.
+CALM_EPOCHS = 10
 
 
 class Plateau(Description):
@@ -50,10 +54,17 @@ class Control(Description, builtin=True):
 
     patience: int | None = None
     plateau: Plateau | None = None
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if self.patience is not None:
             check_count("patience", self.patience, 1)
+        if self.tolerance is not None and not (
+            isinstance(self.tolerance, numbers.Real) and 0 <= self.tolerance < 1
+        ):
+            raise ValueError(
+                f"tolerance must be a share of the loss, such as 1e-4, but is {self.tolerance!r}"
+            )
         if not isinstance(self.plateau, Plateau | None):
             raise TypeError(f"plateau must be a jf.Plateau(factor, patience), but is {self.plateau!r}")
 
@@ -62,6 +73,7 @@ class Control(Description, builtin=True):
         state = (
             {"scale": jnp.ones((), dtype), "best_value": worst, "plateau_count": zero} if self.plateau else {}
         )
+        state |= {} if self.tolerance is None else {"calm_loss": worst, "calm": zero}
         return (
             (state, None) if self.patience is None else (state | {"best_loss": worst, "waited": zero}, params)
         )
@@ -76,7 +88,16 @@ class Control(Description, builtin=True):
             new["best_loss"] = jnp.where(better, loss, state["best_loss"])
             new["waited"] = jnp.where(better, 0, state["waited"] + 1)
             best = jax.tree.map(lambda now, then: jnp.where(better, now, then), params, best)
+        if self.tolerance is not None:
+            is_calm = abs(record["loss"] - state["calm_loss"]) <= self.tolerance * abs(record["loss"])
+            new["calm_loss"] = jnp.where(is_calm, state["calm_loss"], record["loss"])
+            new["calm"] = jnp.where(is_calm, state["calm"] + 1, 0)
         return {name: value.astype(state[name].dtype) for name, value in new.items()}, best
 
     def has_stopped(self, state: dict[str, Any]) -> Any:
-        return False if self.patience is None else state["waited"] >= self.patience
+        is_calm = self.tolerance is not None and state["calm"] >= CALM_EPOCHS
+        return is_calm | (self.patience is not None and state["waited"] >= self.patience)
+
+    @property
+    def may_stop(self) -> bool:
+        return self.patience is not None or self.tolerance is not None

@@ -1,0 +1,72 @@
+"""The names that a batch brings, and a batch put in the order of names that are known."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from ..columns import Column, Names, as_numbers, describe, is_frame, key, places_of, with_ranges, without_unit
+from ..layers import Layer
+from .dataset import Dataset
+
+
+def names_of(model: Layer, batch: Any) -> Names | None:
+    """Those of a batch `(x, y)` or of the model's own layers, without the batch's ranges."""
+    (x, y), data = batch[:2], batch if isinstance(batch, Dataset) else Dataset(batch[:2])
+
+    def columns(part: Any, names: tuple[str, ...] = ()) -> tuple[Column, ...]:
+        found = describe(part[:0]) if is_frame(part) else tuple(Column(n, without_unit(n)[1]) for n in names)
+        return found if all(column.name for column in found) else ()
+
+    parts = list(map(columns, x)) if type(x) is tuple else []
+    inputs = model._columns or sum(parts, ()) or columns(x, data.features)
+    outputs = model._output_columns or columns(y, data.targets)
+    counts = tuple(map(len, parts)) if inputs else ()
+    return Names(inputs, outputs, data.classes, counts) if inputs or outputs or data.classes else None
+
+
+def with_ranges_of(names: Names, batch: Any) -> Names:
+    """The names, with ranges that take in the inputs of a batch that is `in_order`."""
+    x = batch[0]
+    if names.parts or not hasattr(x, "shape") or x.shape[1:][-1:] != (len(names.inputs),):
+        return names
+    return names._with_fields(inputs=with_ranges(names.inputs, np.asarray(x)))
+
+
+def in_order(model: Layer, names: Names | None, batch: Any) -> tuple[Any, ...]:
+    """The batch with its columns and classes in the order of the names, wherever it has names itself."""
+    (x, y, *rest), known = batch, names or Names()
+    if isinstance(batch, Dataset):
+        x, y = (
+            _picked(x, batch.features, model._columns or known.inputs),
+            _picked(y, batch.targets, known.outputs),
+        )
+        if batch.classes and known.classes and batch.classes != known.classes:
+            y = _renumbered(np.asarray(y), batch.classes, known.classes)
+    # One column can't be out of order, whatever it is called.
+    if is_frame(y) and len(known.outputs) > 1 and hasattr(y, "columns"):
+        y = as_numbers(y, known.outputs)
+    return model._by_name(x, names), y, *rest
+
+
+def _picked(array: Any, labels: tuple[str, ...], columns: tuple[Column, ...]) -> Any:
+    if not labels or not columns or len(labels) == len(columns) == 1:
+        return array
+    places = places_of(columns, labels)
+    return array if places == list(range(len(labels))) else array[..., places]
+
+
+def _renumbered(y: np.ndarray, own: tuple[str, ...], known: tuple[Any, ...]) -> np.ndarray:
+    places = {key(str(name)): place for place, name in enumerate(known)}
+    places |= {unicodedata.normalize("NFC", str(name)): place for place, name in enumerate(known)}
+    numbers = np.array([places.get(name, places.get(key(name), -1)) for name in own], np.int32)
+    if y.dtype.kind not in "iu" or y.size != len(y):
+        raise ValueError(
+            f"the data's classes are {own}, but the run's are {known}: read it with classes={list(known)}"
+        )
+    for number in y[numbers[y] < 0][:1]:
+        raise ValueError(
+            f"the data has a class {own[number.item()]!r}, but the run knows only {list(known)}. To train "
+            "on other classes, pass run.params in place of the run"
+        )
+    return numbers[y]

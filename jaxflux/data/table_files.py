@@ -1,0 +1,97 @@
+"""A table's file as text, whether it is compressed, a workbook or in another encoding."""
+
+import io
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import pandas as pd
+from bs4.dammit import UnicodeDammit
+from pandas.io.common import get_handle
+
+from .cells import TableError
+
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# How the files start that are no text, what they are, and what reads them.
+_OTHER_FORMATS = {
+    rb"\x1f\x8b|BZh\d1|\xfd7zXZ": "compressed, but its name doesn't say so; end it in .gz, .bz2 or .xz",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook or an archive, so its name must end in .xlsx, .xls or .zip",
+    rb"MATLAB \d": "a MATLAB file; read it with scipy.io.loadmat, or save it with writetable",
+    rb"PAR1": "a Parquet file; read it with pandas.read_parquet",
+    rb"ARROW1": "a Feather file; read it with pandas.read_feather",
+    rb"\x89HDF": "an HDF5 file; read it with h5py or pandas.read_hdf",
+    rb"\x93NUMPY": "a NumPy file; read it with numpy.load",
+    rb"SQLite format": "an SQLite database; read it with pandas.read_sql",
+    rb"RD[AX]\d\n|X\n\0\0": "one of R's own files; save it with write.csv",
+    rb"%PDF": "a PDF document",
+    rb'\s*(\[\s*)?\{\s*"': "JSON; read it with pandas.read_json",
+    rb"(?i)\s*<(\?xml|!doctype|html|table)": "HTML or XML; read it with pandas.read_html or pandas.read_xml",
+    rb"(?i)(\s*%[^\n]*\n)*\s*@relation": "an ARFF file; read it with scipy.io.arff.loadarff",
+}
+
+
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() in _WORKBOOKS
+
+
+def text_of(path: Path, encoding: str | None, sheet: str | int | None, skip: Collection[int]) -> str:
+    """With each line ended by a line feed, and the lines in `skip` emptied. A workbook becomes CSV."""
+    # Python's own errors for a missing file or a folder name the path.
+    path.open("rb").close()
+    if sheet is not None and not is_workbook(path):
+        raise TableError(f"sheet= is for a workbook, whose name ends in one of {_WORKBOOKS}")
+    text = _sheet(path, sheet) if is_workbook(path) else _decoded(_content(path), encoding)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise TableError(f"line {line} holds a NUL character; save a spreadsheet as CSV, or pass encoding=")
+    if skip:
+        text = "\n".join("" if number in skip else line for number, line in enumerate(text.split("\n"), 1))
+    return text if text.endswith("\n") else text + "\n"
+
+
+def _content(path: Path) -> bytes:
+    try:
+        with get_handle(path, "rb", compression="infer", is_text=False) as file:
+            content = file.handle.read()
+    except Exception as error:  # Each kind of archive has errors of its own.
+        raise TableError(f"it can't be decompressed as its name suggests ({error})") from None
+    for start, what in _OTHER_FORMATS.items():
+        if re.match(start, content[:100_000]):
+            raise TableError(f"it is {what}")
+    return content
+
+
+def _sheet(path: Path, sheet: str | int | None) -> str:
+    try:
+        options = {"header": None, "dtype": object, "keep_default_na": False, "engine": "calamine"}
+        found = pd.read_excel(io.BytesIO(path.read_bytes()), None if sheet is None else [sheet], **options)
+    except Exception as error:
+        raise TableError(f"it can't be read as a workbook ({error})") from None
+    filled = {name: cells for name, cells in found.items() if cells.size}
+    if len(filled) > 1:
+        raise TableError(f"it has the sheets {list(filled)}; choose one with sheet=")
+    # A line stays a row of the sheet, so that messages and `skip` count as the spreadsheet does.
+    return "".join(
+        cells.replace(r"[\r\n]+", " ", regex=True).to_csv(header=False, index=False)
+        for cells in filled.values()
+    )
+
+
+def _decoded(content: bytes, encoding: str | None) -> str:
+    if not content:
+        return ""
+    if encoding:
+        try:
+            return content.decode(encoding)
+        except UnicodeDecodeError as error:
+            raise TableError(f"it is not in the encoding {encoding!r} ({error})") from None
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    text, found = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    # No Western word has four accented letters in a row.
+    if not found.startswith("utf") and (found != "windows-1252" or re.search(r"[^\0-\x7f]{4}", text)):
+        raise TableError(
+            "it is not text in Unicode or Windows' Western encoding; "
+            "save a spreadsheet as CSV in UTF-8, or pass an encoding= such as 'cp1251'"
+        )
+    return text

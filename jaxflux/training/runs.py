@@ -1,0 +1,93 @@
+"""What `train_many` gives: runs that can be compared, and that together are one model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..layers import Ensemble, Layer
+from ..prediction import predict
+from ..results import Run, Several, params_of
+
+
+class Runs(Several, Sequence[Run]):
+    """The members of `train_many`, in order. One that diverged is marked, and holds its last finite state.
+
+    `seeds` and `learning_rates` tell each member's. In place of parameters, `predict`, `evaluate`, `save` and
+    the exports take the runs as one `Ensemble`.
+
+    >>> x = np.linspace(-1, 1, 20)[:, None]
+    >>> runs = jf.train_many(jf.Dense(1, 1), jf.mse, (x, 2 * x), jf.Descent(0.5), seeds=3, epochs=99)
+    >>> len(runs), runs.predict([[4]]).round(3).tolist()
+    (3, [[8.0]])
+    """
+
+    def __init__(
+        self, model: Layer, runs: Sequence[Run], learning_rates: Sequence[Any] | None = None
+    ) -> None:
+        self.model, self._runs = model, list(runs)
+        self.learning_rates = [None] * len(runs) if learning_rates is None else list(learning_rates)
+
+    @property
+    def seeds(self) -> list[int]:
+        return [int(run.cursor["seed"]) for run in self]
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return (
+            Runs(self.model, self._runs[index], self.learning_rates[index])
+            if isinstance(index, slice)
+            else self._runs[index]
+        )
+
+    def __repr__(self) -> str:
+        return f"Runs({self._runs})"
+
+    def best(self, metric: str | None = None, *, highest: bool | None = None) -> Run:
+        """The member that ends best in `metric`: by default `val_loss`, or `loss` without validation.
+
+        Best is lowest for a loss or `rmse`, and highest for accuracy or `r2`; else say which with `highest`.
+        A member that stopped early counts with its best epoch.
+        """
+        runs = self._sound()
+        names = list(runs[0].history)
+        metric = metric or ("val_loss" if "val_loss" in names else "loss")
+        if metric not in names:
+            raise KeyError(f"the history has no {metric!r}, only {names}")
+        if highest is None and not metric.endswith(("loss", "rmse", "accuracy", "r2")):
+            raise ValueError(f"say whether a high {metric} is good: best({metric!r}, highest=True) or False")
+        sign = -1 if (metric.endswith(("accuracy", "r2")) if highest is None else highest) else 1
+        epoch = lambda run: -1 if run.best_params is None else np.nanargmin(run.history["val_loss"])
+        return runs[int(np.nanargmin([sign * run.history[metric][epoch(run)] for run in runs]))]
+
+    def predict(self, x: Any) -> Any:
+        """The mean prediction of the members that didn't diverge, each at its best epoch if it has one."""
+        total, runs = None, self._sound()
+        for run in runs:
+            output = predict(self.model, run, x)
+            total = output if total is None else jax.tree.map(np.add, total, output)
+        return jax.tree.map(lambda array: array / len(runs), total)
+
+    def spread(self, x: Any) -> Any:
+        """The standard deviation of those members' predictions, which grows where there was no data."""
+        mean, total, runs = self.predict(x), None, self._sound()
+        for run in runs:
+            squares = jax.tree.map(
+                lambda y, m: np.square(y - m, dtype=float), predict(self.model, run, x), mean
+            )
+            total = squares if total is None else jax.tree.map(np.add, total, squares)
+        return jax.tree.map(lambda a, m: np.sqrt(a / len(runs)).astype(m.dtype), total, mean)
+
+    def as_one(self, model: Any = None, *, spread: bool = False) -> tuple[Ensemble, Run]:
+        """Those members as an `Ensemble` of `model`, by default their own, and a `Run` of its parameters."""
+        runs = self._sound()
+        ensemble = Ensemble(self.model if model is None else model, len(runs), spread=spread)
+        return ensemble, Run(tuple(map(params_of, runs)), None, names=runs[0].names)
+
+    def _sound(self) -> list[Run]:
+        if not (runs := [run for run in self if not run.diverged]):
+            raise ValueError(f"all {len(self)} members diverged: lower the learning rate")
+        return runs
