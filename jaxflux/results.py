@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .arrays import Tree
-from .columns import Names
+from .columns.records import Names
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..arrays import Tree, is_float, on_host, widened
-from ..columns import Column, title
+from ..columns.records import Column, title
 from ..kernels import all_finite
 from ..layers.padded import aligned
 from ..losses.ctc import are_labels, frames_needed

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from ..columns import is_frame
+from ..columns.matching import is_frame
 
 
 class DataUnavailableError(FileNotFoundError):

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import Column, Names, as_numbers, describe, is_frame, key, places_of, with_ranges, without_unit
+from ..columns.describing import describe, with_ranges
+from ..columns.matching import as_numbers, is_frame, places_of
+from ..columns.records import Column, Names
+from ..columns.text import key, without_unit
 from ..layers import Layer
 from .dataset import Dataset
 

@@ -18,7 +18,7 @@ from ..arrays import (
     to_dtype,
     wide_dtype,
 )
-from ..columns import Names
+from ..columns.records import Names
 from ..descriptions import parameters_of
 from ..layers import Layer
 from ..layers.calling import compute_dtype

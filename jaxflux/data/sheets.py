@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .cells import TableError, decimal_marks, is_unit, loose_key
+from ..columns.text import decimal_marks, is_unit, loose_key
+from .cells import TableError
 
 # A space stands for any run of spaces and tabs.
 _SEPARATORS, SPACES = ",;\t|", " "
@@ -23,21 +24,23 @@ class Row(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
+    is_comment: bool
 
     def has_numbers(self) -> bool:
         return any(map(decimal_marks, self.cells))
 
-    def is_comment(self) -> bool:
-        return bool(re.match(r"#|%(\s|$)", self.cells[0])) and not self.cells[0][1:].isdecimal()
-
 
 class Sheet(NamedTuple):
-    """A table's names and units, its first rows, and its `lines` of data, which start on `first_line`."""
+    """A table's names and units, its first rows, and its `lines` of data, which start on `first_line`.
+
+    The first column is `unheaded` if it holds row names for which the header has no cell.
+    """
 
     separator: str
     names: list[str]
     units: list[str]
     has_row_names: bool
+    unheaded: bool
     sample: list[Row]
     lines: list[str]
     first_line: int
@@ -121,7 +124,14 @@ def _sample(lines: list[str], separator: str, first_line: int) -> list[Row]:
         while cells and not cells[-1]:
             cells.pop()
         if cells and sum(len(row.cells) for row in sample[:-4]) <= _SAMPLE_CELLS:
-            sample.append(Row(line, line + "".join(record).count("\n"), cells))
+            sample.append(
+                Row(
+                    line,
+                    line + "".join(record).count("\n"),
+                    cells,
+                    bool(re.match(r"#(?!\d+$)|%(\s|$)", cells[0])),
+                )
+            )
     return sample
 
 
@@ -134,7 +144,7 @@ def read(text: str, separator: str | None, header: bool | int | None, wanted: Co
     separator = separator or _separator(lines[first - 1 :], headed=header is not False)
     if not (rows := _sample(lines[first - 1 :], separator, first)):
         raise TableError("it is empty")
-    width, units, has_row_names = len(_typical(rows)), [], False
+    width, units, has_row_names, unheaded = len(_typical(rows)), [], False, False
     if header is False:
         names, last = [str(place) for place in range(width)], 0
     else:
@@ -143,14 +153,16 @@ def read(text: str, separator: str | None, header: bool | int | None, wanted: Co
         rows, with_row_names = _with_row_names(rows, lines, separator, width)
         top = rows[0] if header else _header(rows, wanted, exact=separator == SPACES)
         names, last = [top.cells[0].removeprefix("# "), *top.cells[1:]], top.last_line
-        has_row_names = top is with_row_names or lines[top.line - 1].startswith(f'""{separator}')
+        has_row_names = (unheaded := top is with_row_names) or lines[top.line - 1].startswith(
+            f'""{separator}'
+        )
         rows = [row for row in rows if row.line > last]
         if _holds_units(rows):
             units, last, rows = [cell.strip("[]()") for cell in rows[0].cells], rows[0].last_line, rows[1:]
     body = _without_comments(lines[last:], separator, len(names))
     if not (rows := [row for row in rows if body[row.line - last - 1]]):
         raise TableError(f"it has no rows below the header on line {last}")
-    return Sheet(separator, names, units, has_row_names, rows, body, last + 1)
+    return Sheet(separator, names, units, has_row_names, unheaded, rows, body, last + 1)
 
 
 def _without_comments(lines: list[str], separator: str, width: int) -> list[str]:
@@ -167,7 +179,7 @@ def _without_comments(lines: list[str], separator: str, width: int) -> list[str]
 
 def _typical(rows: list[Row]) -> list[str]:
     """A data row of the width that holds the most cells. The top half is left out: it may be a preamble."""
-    rows = [row for row in rows if not row.is_comment()] or rows
+    rows = [row for row in rows if not row.is_comment] or rows
     lower = rows[len(rows) // 2 :]
     counts = Counter(len(row.cells) for row in lower)
     return max((row.cells for row in lower), key=lambda cells: counts[len(cells)] * len(cells))
@@ -185,7 +197,7 @@ def _separator(lines: list[str], headed: bool) -> str:
             cells = [cell for row in rows for cell in row.cells]
             has_names = any(len(row.cells) > 1 and not all(map(decimal_marks, row.cells)) for row in rows)
             if has_names or not headed or len(rows[0].cells) > 1:
-                samples[separator] = [row for row in rows if not row.is_comment()]
+                samples[separator] = [row for row in rows if not row.is_comment]
                 scores[separator] = separator != SPACES, sum(len(c) for c in cells if decimal_marks(c)), width
     # One column, whose commas are decimal commas unless they close the line.
     best = max(scores, key=scores.__getitem__, default="," if ",\n" in top else ";")
@@ -262,9 +274,7 @@ def _header(rows: list[Row], wanted: Collection[str], exact: bool) -> Row:
     if named:
         return max(named, key=lambda row: len(row.cells) == width if exact else len(row.cells) >= width)
     for row, following in zip(rows, [*rows[1:], None]):
-        is_comment = (
-            row.is_comment() and following and (following.is_comment() or not following.has_numbers())
-        )
+        is_comment = row.is_comment and following and (following.is_comment or not following.has_numbers())
         # A column of row numbers has no name.
         spans_the_table = len(row.cells) >= width and row.cells.count("") <= typical.count("") + 1
         if spans_the_table and not is_comment and not (exact and len(row.cells) > width):
@@ -279,7 +289,7 @@ def _header(rows: list[Row], wanted: Collection[str], exact: bool) -> Row:
 
 def _holds_units(rows: list[Row]) -> bool:
     """Whether the first row has units above the numbers, and nothing but a dash above any text."""
-    if len(rows) < 2:
+    if len(rows) < 2 or rows[0].is_comment:
         return False
     numeric = {place for row in rows[1:] for place, cell in enumerate(row.cells) if decimal_marks(cell)}
     units = {place: cell for place, cell in enumerate(rows[0].cells) if cell.strip("-[]()")}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..columns import key
+from ..columns.text import decimal_marks, key, loose_key
 from ..paths import PathLike, resolve
 from . import cells, sheets
 from .cells import TableError
@@ -94,8 +94,9 @@ def _convert(
     markers: list[Any] | None,
     dtype: Any,
 ) -> Dataset | pd.DataFrame:
-    y_places = _places(sheet.names, targets)
-    x_places = _places(sheet.names, features or [])
+    # Positions count the header's cells.
+    shifted = lambda columns: [c if isinstance(c, str) or c < 0 else c + sheet.unheaded for c in columns]
+    y_places, x_places = (_places(sheet.names, shifted(columns)) for columns in (targets, features or []))
     if both := set(x_places) & set(y_places):
         raise TableError(f"column {sheet.names[both.pop()]!r} is both a feature and the target")
     if features is None:
@@ -143,7 +144,9 @@ def _convert(
     _refuse_totals(grid, list(numbers.values()))
 
     if not targets:
-        values = numbers | {place: cells.texts(columns[place], classes is None) for place in text_places}
+        values = numbers | {
+            place: cells.texts(cells.without_na(columns[place]), classes is None) for place in text_places
+        }
         frame = pd.DataFrame({sheet.names[place]: values[place] for place in x_places})
         if units := {name: unit for name, unit in zip(sheet.names, sheet.units) if unit.strip("-")}:
             frame.attrs["units"] = units
@@ -168,7 +171,7 @@ def _places(names: list[str], columns: Sequence[str | int]) -> list[int]:
     alike, loosely = defaultdict(list), defaultdict(list)
     for place, name in enumerate(names):
         alike[key(name)].append(place)
-        loosely[cells.loose_key(name)].append(place)
+        loosely[loose_key(name)].append(place)
     places = []
     for column in columns:
         if isinstance(column, str):
@@ -202,7 +205,7 @@ def _decimal_mark(sheet: sheets.Sheet, places: list[int]) -> str:
         return mark
     for place, column in zip(places, marked):
         for row, cell in enumerate(column.tolist()):
-            if cells.decimal_marks(cell) and any(mark in cell for mark in doubtful):
+            if decimal_marks(cell) and any(mark in cell for mark in doubtful):
                 problem = (
                     f"{cell!r} may have a decimal mark or a thousands mark; pass decimal='.' or decimal=','"
                 )

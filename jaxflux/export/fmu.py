@@ -128,7 +128,8 @@ def to_fmu(
             stacklevel=2,
         )
     form = stepped or Step(*program.graph)
-    ports = ports_of(program, form, inputs, outputs)
+    # A simulator would feed its own time into a port of that name.
+    ports = ports_of(program, form, inputs, outputs, reserved=["time"])
     check_distinct([port.name for port in ports[0] + ports[1]])
 
     # A solver finds slopes from differences so small that float32 would give it zeros.

@@ -45,8 +45,8 @@ typedef struct {
 typedef struct {
     /* `sampled` holds the inputs as they were when the running period began. */
     FMU_REAL x[FMU_INPUTS], sampled[FMU_INPUTS], y[FMU_OUTPUTS], state[FMU_STATES + 1];
-    double origin, period, steps;
-    int stale, has_sampled, has_begun;
+    double elapsed, period, steps;
+    int stale, has_sampled;
 } Values;
 typedef struct {
     Values values;
@@ -79,9 +79,10 @@ static void refresh(Values *v)
 static fmi2Status advance(void *c, double time, double size)
 {
     Values *v = values_of(c);
-    if (!v->has_begun) v->origin = time, v->period = FMU_SAMPLE_TIME > 0 ? FMU_SAMPLE_TIME : size;
-    v->has_begun = v->stale = 1;
-    double end = (time - v->origin + size) / v->period, slack = 1e-6 + 1e-15 * fabs(time) / v->period;
+    if (v->elapsed == 0) v->period = FMU_SAMPLE_TIME > 0 ? FMU_SAMPLE_TIME : size;
+    v->stale = 1;
+    v->elapsed += size;
+    double end = v->elapsed / v->period, slack = 1e-4 + 1e-15 * fabs(time) / v->period;
     if (!(end < 1e15)) return fail(c, "the communication step must end at a finite time");
     if (FMU_SAMPLE_TIME <= 0) {
         /* Without a sample time each communication step is a period, so none may be shorter or longer. */

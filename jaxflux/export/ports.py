@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..columns import Column
+from ..columns.records import Column
 from .names import check_distinct, port_names
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step
@@ -29,10 +29,14 @@ class Port(NamedTuple):
 
 
 def ports_of(
-    program: Program, form: Step, inputs: Sequence[str] | None = None, outputs: Sequence[str] | None = None
+    program: Program,
+    form: Step,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    reserved: Collection[str] = (),
 ) -> tuple[list[Port], list[Port]]:
     """Named as given, or else as in the data, or else `x1`, `x2`, ... and `y1`, `y2`, ..."""
-    names, taken = program.names, {*(inputs or ()), *(outputs or ())}
+    names, taken = program.names, {*(inputs or ()), *(outputs or ()), *reserved}
     classes = tuple(Column(str(one)) for one in names.classes)
     count = total_size(form.outputs)
     results = classes if len(classes) == count else names.outputs

@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from ..activation_functions import identity, treats_steps_apart
 from ..arrays import Tree, as_array, as_key, map_arrays, signature, to_dtype
-from ..columns import Names, by_name
+from ..columns.matching import by_name
+from ..columns.records import Names
 from ..descriptions import Description
 from ..traces.graph import trace
 from ..traces.rows import COMBINES, ORDERS, obstacles

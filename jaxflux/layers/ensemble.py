@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..arrays import is_float
-from ..columns import Column
+from ..columns.records import Column
 from .base import Layer
 from .nesting import Container, Name, as_layer
 from .padded import Padded

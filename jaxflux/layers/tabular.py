@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree, as_array, is_float, widened
-from ..columns import Column, as_numbers, describe, is_frame, refuse_unseen, title
+from ..columns.describing import describe
+from ..columns.matching import as_numbers, is_frame, refuse_unseen
+from ..columns.records import Column, title
 from .base import Layer
 from .containers import Chain
 from .fit import check_params

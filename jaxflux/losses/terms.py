@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..arrays import as_array, as_weights, wide_dtype
+from ..columns.matching import in_order_of
 from ..kernels import classes_outward
 from .traits import ANY, CLASSES, Labels
 
@@ -132,7 +133,7 @@ def paired(
     prediction: Any, target: Any, weights: Any, labels: Labels = ANY
 ) -> tuple[jax.Array, jax.Array, Any]:
     """The inputs of a loss that has a term for each element."""
-    prediction, target = as_floats(prediction), as_array(target)
+    prediction, target = as_floats(in_order_of(prediction, target)), as_array(target)
     if prediction.shape != target.shape:
         raise mismatch(prediction.shape, target.shape)
     weights = aligned_weights(weights, prediction.shape)

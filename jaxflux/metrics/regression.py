@@ -1,14 +1,34 @@
 """How near a model's numbers come to their targets."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ..arrays import as_array
+from ..columns.matching import in_order_of
 from ..losses import mse
-from ..losses.terms import paired
+from ..losses.terms import is_traced, paired
 
 
+def _keeping_digits(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Values in float64 are compared as they are. Rounded first, timestamps would all be equal."""
+
+    @functools.wraps(function)
+    def metric(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
+        arrays = as_array(in_order_of(prediction, target)), as_array(target)
+        if jax.enable_x64.value or is_traced(*arrays, weights) or all(a.dtype.itemsize < 8 for a in arrays):
+            return function(*arrays, weights=weights)
+        with jax.enable_x64():
+            return function(np.asarray(arrays[0], float), arrays[1], weights=weights).astype(jnp.float32)
+
+    return metric
+
+
+@_keeping_digits
 def rmse(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     """The root of `mse`: the typical error, in the targets' own unit.
 
@@ -20,6 +40,7 @@ def rmse(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     return size * jnp.sqrt(mse((prediction - target) / size, jnp.zeros_like(prediction), weights=weights))
 
 
+@_keeping_digits
 def r2(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     """The share of the targets' variance that is explained: 1 is perfect, and 0 no better than their mean.
 

@@ -16,6 +16,8 @@ __all__ = ["LevenbergMarquardt"]
 
 # The damping grows faster with each failure, so that this many span all that matters.
 _MOST_TRIES = 9
+# All parameters are damped alike, which suits a net, but none by more than so many times its own curvature.
+_MOST_DAMPED = 1000
 # MacKay's estimate suits an average over nets, and a single net needs several times as much to ignore noise.
 _CAUTION = 5
 # Errors that are yet to be fitted would pass for noise, so the penalty starts small and grows by degrees.
@@ -23,8 +25,11 @@ _FIRST, _GROWTH = 1e-5, 1.4
 
 
 class DampingState(NamedTuple):
+    """`peak` has the greatest curvature that each parameter has had."""
+
     damping: Any
     penalty: Any
+    peak: Any
 
 
 class Linearised(NamedTuple):
@@ -80,23 +85,28 @@ class LevenbergMarquardt(Optimiser):
             )
 
         return optax.GradientTransformation(
-            lambda _: DampingState(jnp.float32(self.damping), jnp.float32(0)), update
+            lambda params: DampingState(
+                jnp.float32(self.damping), jnp.float32(0), jax.tree.map(jnp.zeros_like, params)
+            ),
+            update,
         )
 
     def step(
         self, weights: jax.Array, state: DampingState, here: Linearised, loss_at: Callable[[jax.Array], Any]
     ) -> tuple[jax.Array, DampingState]:
-        """The next vector of weights. It stays as it is if no step lowers the sum."""
+        """The next vector of weights, or the same if no step lowers the sum. `state.peak` is a vector too."""
         dtype, identity = weights.dtype, jnp.eye(len(weights), dtype=weights.dtype)
         penalty = jnp.asarray(state.penalty if self.penalty == "auto" else self.penalty, dtype)
         # So that neither the unit of the residuals nor their number changes what a damping means.
         unit = jnp.maximum(jnp.trace(here.curvature) / len(weights), jnp.finfo(dtype).tiny)
+        peak = jnp.maximum(state.peak, jnp.diagonal(here.curvature))
+        unit = jnp.where(peak > 0, jnp.minimum(unit, _MOST_DAMPED * peak), unit)
         slope = here.slope + penalty * weights
 
         def attempt(carried: tuple[Any, ...]) -> tuple[Any, ...]:
             tries, damping = carried[0], carried[1] * 2.0 ** carried[0].astype(dtype)
             factor = jax.lax.linalg.cholesky(
-                here.curvature + (penalty + damping * unit) * identity, symmetrize_input=False
+                here.curvature + jnp.diag(penalty + damping * unit), symmetrize_input=False
             )
             change = -jax.scipy.linalg.cho_solve((factor, True), slope)
             loss = loss_at(weights + change).astype(dtype)
@@ -114,7 +124,9 @@ class LevenbergMarquardt(Optimiser):
         if self.penalty == "auto":
             inverse = jax.scipy.linalg.solve_triangular(factor, identity, lower=True)
             # How many of the weights the data determines.
-            fitted = jnp.clip(len(weights) - (penalty + damping * unit) * jnp.sum(inverse**2), 0, here.count)
+            fitted = jnp.clip(
+                len(weights) - (penalty + damping * unit) @ jnp.sum(inverse**2, 0), 0, here.count
+            )
             penalty = (
                 fitted
                 * loss
@@ -125,6 +137,6 @@ class LevenbergMarquardt(Optimiser):
         damping = jnp.maximum(
             damping * jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), jnp.finfo(dtype).eps ** 1.5
         )
-        moved = DampingState(jnp.float32(damping), jnp.float32(penalty))
-        still = DampingState(jnp.float32(self.damping), state.penalty)
+        moved = DampingState(jnp.float32(damping), jnp.float32(penalty), peak)
+        still = DampingState(jnp.float32(self.damping), state.penalty, peak)
         return jax.tree.map(lambda a, b: jnp.where(gain > 0, a, b), (new, moved), (weights, still))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..columns import as_frame, is_frame
+from ..columns.matching import as_frame, in_order_of, is_frame
 from ..metrics import r2, rmse
 from .canvas import axes_or_new, literal
 
@@ -21,11 +21,10 @@ def parity(prediction: Any, target: Any, *, ax: Axes | None = None) -> Axes:
     """
     outputs, ax = list(_outputs(prediction, target)), axes_or_new(ax)
     for name, found, true in outputs:
-        # The figures are computed in float32, where a large mean would leave few digits.
-        pair = found - true.mean(), true - true.mean()
+        pair = found[~np.isnan(true)], true[~np.isnan(true)]
         figures = f"R² {float(r2(*pair)):.4g}, RMSE {float(rmse(*pair)):.3g}"
         ax.scatter(true, found, s=12, alpha=0.6, label=f"{name}: {figures}" if len(outputs) > 1 else figures)
-    ax.axline((outputs[0][2][0],) * 2, slope=1, color="0.3", linewidth=1)
+    ax.axline((np.nanmean(outputs[0][2]),) * 2, slope=1, color="0.3", linewidth=1)
     name = outputs[0][0] if len(outputs) == 1 else ""
     ax.set(xlabel=f"true {name}".strip(), ylabel=f"predicted {name}".strip())
     ax.set_aspect("equal", adjustable="datalim")
@@ -57,7 +56,7 @@ def residuals(prediction: Any, target: Any, *, over: Any = None, ax: Axes | None
 
 
 def _outputs(prediction: Any, target: Any) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    found, true = (np.asarray(a, float) for a in (prediction, target))
+    found, true = (np.asarray(a, float) for a in (in_order_of(prediction, target), target))
     found, true = (a[:, None] if a.ndim == 1 else a for a in (found, true))
     if found.shape != true.shape or true.ndim != 2 or not true.size:
         raise ValueError(

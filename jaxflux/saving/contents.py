@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from ..arrays import SAVED_FLOAT64, Tree, is_key, unmasked
-from ..columns import Column, Names
+from ..columns.records import Column, Names
 from ..results import Run
 
 Json = Any

@@ -15,7 +15,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxflux as jf
 
-from ..columns import Names, as_frame, is_frame
+from ..columns.matching import as_frame, by_name, is_frame
+from ..columns.records import Names
 from ..paths import PathLike
 from .recipes import Recipe, recipe_for, rounded_up
 
@@ -244,6 +245,12 @@ class Regressor(RegressorMixin, _Estimator):
             raise ValueError("a spread needs several nets: fit with members=5, say")
         mean, spread = self._outputs(X, jf.Ensemble(net.model, net.members, spread=True))
         return shaped(ending.transform(mean)), shaped(spread * ending.scale)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², with several targets matched by name."""
+        check_is_fitted(self, "model_")
+        columns = self.model_[2].columns
+        return super().score(X, by_name(y, columns) if len(columns) > 1 else y, sample_weight)
 
     def _names(self) -> Names:
         return Names(self.model_[0][0].columns, self.model_[2].columns, is_flat=self._is_flat)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Signature, Tree, to_dtype
-from ..columns import Names
+from ..columns.records import Names
 from ..descriptions import cached_for_builtins
+from ..optimisers import AccumGrad
 from ..optimisers.base import is_elementwise
 from ..runtime.members import Members
 from ..runtime.packing import Packing
@@ -55,6 +56,13 @@ class Job:
 
     def __post_init__(self) -> None:
         _log.debug("training on %s with %s", self.placement, self.plan)
+        waits = max(
+            (one.n for one in getattr(self.optimizer, "opts", ()) if isinstance(one, AccumGrad)), default=1
+        )
+        if self.control.tolerance is not None and waits > (self.feed.per_epoch or waits):
+            raise ValueError(
+                f"tolerance= would take the epochs in which AccumGrad({waits}) waits for convergence"
+            )
         self.members = len(self.seed) if np.ndim(self.seed) else None
         rates = [None] * (self.members or 1) if self.rates is None else self.rates.tolist()
         rules = {rate: rule_of(at_rate(self.optimizer, rate), self.shapes) for rate in set(rates)}

@@ -42,6 +42,11 @@ def check_job(parts: Partition, shapes: Signature, **options: Any) -> None:
         )
     if any(jnp.issubdtype(array.dtype, jnp.complexfloating) for array in trainable):
         raise TypeError("LevenbergMarquardt takes only real parameters")
+    if any(jnp.issubdtype(array.dtype, jnp.floating) for array in parts.split(shapes.abstract()).statistics):
+        raise ValueError(
+            "LevenbergMarquardt converges long before running statistics, such as BatchNorm's, catch up. "
+            "Freeze that layer, or use jf.Standardise"
+        )
     for name, value in options.items():
         if value is not None:
             raise ValueError(
@@ -107,7 +112,7 @@ class OfRows(Description, builtin=True):
                 scale > 0, scale * (self.objective.forward(rebuild(weights), x, key)[0] - y), 0
             ).ravel()
 
-        # A layer that draws or takes statistics fails the first proof, and one that drops an axis the second.
+        # A layer that draws or mixes rows fails the first proof, and one that drops an axis the second.
         model, count = self.objective.forward.model, jnp.count_nonzero(shares)
         proofs = (
             Separability(model, self.params, mode)(signature(batch), (n,))
@@ -162,21 +167,26 @@ class Solve(Description, builtin=True):
     layout: Partition
 
     def __call__(self, state: TrainState, batch: Any, key: jax.Array) -> TrainState:
-        parts = state.params
+        parts, peaks = state.params, self.layout.split(state.opt_state.peak)
         weights, unravel = ravel_pytree(parts.trainable)
         rebuild = lambda w: self.layout.join(parts._replace(trainable=unravel(w)), marked=True)
         step_at = lambda w: evaluate_objective(self.problem, rebuild(w), batch, key)
         with full_precision():
             step = step_at(weights)
             here = Linearised(step.loss, *self.problem.linearised(rebuild, weights, batch, key))
-            new, opt_state = self.optimizer.step(weights, state.opt_state, here, lambda w: step_at(w).loss)
+            new, new_state = self.optimizer.step(
+                weights,
+                state.opt_state._replace(peak=ravel_pytree(peaks.trainable)[0]),
+                here,
+                lambda w: step_at(w).loss,
+            )
         # A slope that isn't finite would otherwise look like a minimum.
         new = new + (jnp.trace(here.curvature) * 0)
-        statistics = (
-            parts.statistics if step.params is None else self.layout.statistics_of(step.params, parts)
+        opt_state = new_state._replace(
+            peak=self.layout.join(peaks._replace(trainable=unravel(new_state.peak)))
         )
         return state._replace(
-            params=parts._replace(trainable=unravel(new), statistics=statistics),
+            params=parts._replace(trainable=unravel(new)),
             opt_state=opt_state,
             means=state.means.add(step.metrics, step.weight),  # type: ignore[arg-type]
         )

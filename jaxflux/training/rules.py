@@ -14,7 +14,7 @@ import optax
 from ..arrays import Signature, Tree, signature
 from ..descriptions import cached_for_builtins
 from ..optimisers import OAdam, OptimiserChain, Rprop
-from ..optimisers.levenberg_marquardt import DampingState, LevenbergMarquardt
+from ..optimisers.levenberg_marquardt import LevenbergMarquardt
 from ..optimisers.modifiers import Modifier
 from ..traces.formulas import combine, formulas, original
 from ..traces.graph import Graph, Value, trace
@@ -64,8 +64,10 @@ def trial_update(optimizer: Any, grads: Tree, opt_state: Tree, params: Tree) -> 
 @cached_for_builtins
 def rule_of(optimizer: Any, shapes: Signature) -> Rule:
     if isinstance(optimizer, LevenbergMarquardt):
-        meanings = tuple(combine(optimizer, name) for name in DampingState._fields)
-        return Rule(signature(optimizer.init(None)), meanings, (), combine(optimizer))
+        types = signature(jax.eval_shape(lambda params: optimizer.init(as_floats(params)), shapes.abstract()))
+        return Rule(
+            types, tuple(combine(optimizer, i) for i in range(len(types.arrays))), (), combine(optimizer)
+        )
     rule = _traced_rule(optimizer, shapes)
     # The rate enters the state of OAdam and Rprop, which means the same at another all the same.
     neutral = _at_rate_one(optimizer)

@@ -11,6 +11,12 @@ from ..prediction import predict
 from ..results import Run, Several, params_of
 
 
+def _blew_up(run: Run) -> bool:
+    """Whether the loss only grew, a thousandfold or more. Such a run may have ended before it overflowed."""
+    losses = np.asarray(run.history.get("loss", ()))
+    return len(losses) > 1 and np.argmin(losses) == 0 and losses[-1] > 1000 * abs(losses[0])
+
+
 class Runs(Several, Sequence[Run]):
     """The members of `train_many`, in order. One that diverged is marked, and holds its last finite state.
 
@@ -88,6 +94,6 @@ class Runs(Several, Sequence[Run]):
         return ensemble, Run(tuple(map(params_of, runs)), None, names=runs[0].names)
 
     def _sound(self) -> list[Run]:
-        if not (runs := [run for run in self if not run.diverged]):
+        if not (runs := [run for run in self if not (run.diverged or _blew_up(run))]):
             raise ValueError(f"all {len(self)} members diverged: lower the learning rate")
         return runs

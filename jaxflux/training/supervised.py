@@ -10,7 +10,7 @@ import numpy as np
 
 from ..activation_functions import identity
 from ..arrays import Signature, Tree, check_count, checksum, signature
-from ..columns import Names
+from ..columns.records import Names
 from ..data.batches import is_at_hand, whole_batches
 from ..data.pairs import Pairs
 from ..descriptions import cached_for_builtins

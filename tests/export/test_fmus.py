@@ -48,9 +48,9 @@ def drive(path, steps, signal, start=0.0):
 
 
 @pytest.mark.parametrize("steps", [[0.1] * 10, [0.001] * 1000, [0.5] * 2, [0.03, 0.47, 0.25, 0.25]], ids=len)
-@pytest.mark.parametrize("start", [0, 1e6])
+@pytest.mark.parametrize("start", [0, 1.7e9])
 def test_any_communication_step_gives_the_same_signal(lag, steps, start):
-    found = drive(lag, steps, lambda time: 1 + (time > 0.4999), start)[-1]
+    found = drive(lag, steps, lambda time: 1 + (time > 0.4995), start)[-1]
     assert found == pytest.approx((1 - 0.9**5) * 0.9**5 + 2 * (1 - 0.9**5), rel=1e-6)
 
 

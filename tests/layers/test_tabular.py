@@ -82,3 +82,17 @@ def test_they_never_train_and_are_saved_with_the_model(tmp_path):
     loaded, run = jf.load(tmp_path / "net")
     assert loaded == model and run.names.outputs[0].unit == "kN"
     np.testing.assert_allclose(jf.predict(loaded, run, TABLE.iloc[:, ::-1]), y, rtol=0.02)
+
+
+def test_a_later_file_may_spell_a_column_otherwise_but_not_change_its_meaning(tmp_path):
+    def read(rows, unit="m"):
+        (tmp_path / "t.csv").write_text(f"ok,when,size,depth\n,,[-],[{unit}]\n{rows}")
+        return jf.datasets.table(tmp_path / "t.csv")
+
+    encode = jf.Encode.fit(read("TRUE,1970-01-02,10,1\nFALSE,1970-01-03,20,2\n").astype({"size": "category"}))
+    later = read("true,NA,20,3\nNA,1970-01-01 00:01,10,4\n").astype({"size": int}).astype({"size": str})
+    np.testing.assert_array_equal(encode.transform(later), [[1, np.nan, 0, 1, 3], [np.nan, 60, 1, 0, 4]])
+    with pytest.raises(ValueError, match="'depth' was in m in training, but is now in mm"):
+        encode.transform(read("TRUE,1970-01-02,10,1\n", "mm"))
+    with pytest.raises(ValueError, match="'when' held local times"):
+        encode.transform(read("TRUE,1970-01-02T00:00+02:00,10,1\n"))

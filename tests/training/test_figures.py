@@ -287,4 +287,5 @@ def test_r2_and_rmse_are_scikit_learn_s(unit):
     pair = np.float64(y) / unit, np.float64(found) / unit
     assert jf.r2(found, y, weights=weights) == pytest.approx(r2_score(*pair, sample_weight=weights), rel=1e-5)
     assert jf.rmse(found, y) / unit == pytest.approx(mean_squared_error(*pair) ** 0.5, rel=1e-5)
+    assert jf.rmse(1.7e9 + np.arange(5.0) + 10, 1.7e9 + np.arange(5.0)) == 10
     assert (jf.r2([1, 1], [1, 1]), jf.r2([1, 2], [1, 1])) == (1, 0)

@@ -48,6 +48,18 @@ def test_residuals_in_any_unit_reach_scipy_s_minimum(unit):
     )
 
 
+def test_parameters_of_very_different_sizes():
+    u = np.linspace(77, 760, 14)
+    residuals = lambda p, *_: p[0] * (1 - jnp.exp(-p[1] * u)) - 239 * (1 - np.exp(-5.5e-4 * u))
+    run = jf.minimize(residuals, jnp.array([500, 1e-4]), jf.LevenbergMarquardt(), epochs=200, tolerance=1e-4)
+    np.testing.assert_allclose(run.params, [239, 5.5e-4], rtol=1e-3)
+    x, line = np.linspace(0, 1e6, 30)[:, None], jf.Dense(1, 1)
+    run = jf.train(
+        line, line.init(0), jf.mse, (x, 3 + 2e-6 * x), jf.LevenbergMarquardt(), epochs=200, tolerance=1e-4
+    )
+    assert run.params["bias"].item() == pytest.approx(3, rel=1e-4)
+
+
 def test_rows_that_depend_on_each_other_and_a_frozen_layer():
     model = jf.Chain(jf.Dense(3, 3), lambda x: x - x.mean(0, keepdims=True), jf.Dense(3, 2, bias=False))
     params = model.init(0)
@@ -79,6 +91,7 @@ def test_the_automatic_penalty_ignores_noise_and_a_run_continues_exactly(tmp_pat
             jf.LevenbergMarquardt(),
             "at most 5,000, but 5,402",
         ),
+        (jf.Chain(LINE, jf.BatchNorm(2)), jf.mse, jf.LevenbergMarquardt(), "running statistics"),
         (LINE, jf.mae, jf.LevenbergMarquardt(), "jf.mse and no other"),
         (LINE, jf.mse, jf.OptimiserChain(jf.ClipNorm(), jf.LevenbergMarquardt()), "by itself"),
     ],

@@ -81,3 +81,10 @@ def test_the_members_together_are_a_model(tmp_path):
     later = jf.train_many(model, jf.mse, (x, x), jf.Descent(0.1), params=runs, epochs=2)
     alone = jf.train(model, runs[2].params, jf.mse, (x, x), jf.Descent(0.1), epochs=2)
     np.testing.assert_allclose(later[2].params["weight"], alone.params["weight"], rtol=1e-6)
+
+
+def test_a_member_that_blew_up_but_stopped_in_time_is_left_out():
+    x = np.linspace(-1, 1, 8, dtype="f")[:, None]
+    options = {"learning_rates": [0.5, 50], "epochs": 200, "validation": (x, x), "patience": 3}
+    runs = jf.train_many(jf.Dense(1, 1), jf.mse, (x, x), jf.Descent(), **options)
+    np.testing.assert_allclose(runs.predict(x), x, atol=1e-4)

@@ -35,6 +35,7 @@ def test_every_way_in_puts_the_columns_in_order(run):
     for x in turned(X)[0], X.rename(columns=str.upper).assign(more="text"):
         assert_identical((jf.predict(MODEL, run, x), MODEL(run, x)), (expected, expected))
     assert jf.evaluate(MODEL, run, turned(X, Y), [jf.mse]) == jf.evaluate(MODEL, run, (X, Y), [jf.mse])
+    assert jf.r2(*turned(Y), Y) == 1 and jf.mae(*turned(Y), Y) == 0
     with pytest.raises(ValueError, match=r"takes a column 'speed \*/'"):
         jf.predict(MODEL, run, X.set_axis(["flow [m3/h]", "rpm"], axis=1))
 

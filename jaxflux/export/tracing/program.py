@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...arrays import Tree, as_array, check_precision, is_float, map_arrays, signature
-from ...columns import Names
+from ...columns.records import Names
 from ...kernels import tuned_for_cpu
 from ...layers.calling import compute_dtype, inlined, placeholder
 from ...layers.nesting import as_layer, layers_in

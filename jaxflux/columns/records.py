@@ -1,0 +1,63 @@
+"""The names, units, ranges and categories that travel with a model or a run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..descriptions import Description
+from .text import without_unit
+
+
+class Column(Description):
+    """A column's name and unit, its range in the training data, and a typical value to `start` from.
+
+    A column of text has `categories`, and with `has_others` all other values count as one more. In an array,
+    a category is its position in that list, unless the categories are numbers. A `time` is "zoned" or
+    "local", and in an array is seconds since 1970; or it is a "duration".
+
+    >>> jf.Column("flow (m3/h)", "m3/h").label
+    'flow'
+    """
+
+    name: str | None = None
+    unit: str | None = None
+    low: float | None = None
+    high: float | None = None
+    start: float | None = None
+    categories: tuple[Any, ...] | None = None
+    has_others: bool = False
+    time: str | None = None
+
+    @property
+    def label(self) -> str:
+        """The name without its unit."""
+        return without_unit(self.name or "")[0]
+
+    @property
+    def codes(self) -> tuple[float, ...]:
+        """The number that stands for each category."""
+        categories = self.categories or ()
+        are_numbers = all(
+            isinstance(one, int | float) and abs(one) < 2**24 and one % 1 == 0 for one in categories
+        )
+        return tuple(map(float, categories if are_numbers else range(len(categories))))
+
+    @property
+    def other_code(self) -> float:
+        return min((0.0, *self.codes)) - 1
+
+
+class Names(Description, builtin=True):
+    """What a `Run` knows of its data. Of an input that is a tuple, `parts` counts each entry's columns.
+
+    `is_flat` says that an estimator's single target came as a vector, and not as a column.
+    """
+
+    inputs: tuple[Column, ...] = ()
+    outputs: tuple[Column, ...] = ()
+    classes: tuple[Any, ...] = ()
+    parts: tuple[int, ...] = ()
+    is_flat: bool = False
+
+
+def title(columns: Sequence[Column], place: Any) -> str:
+    return f"column {columns[place].name!r}" if columns and columns[place].name else f"column {place}"
