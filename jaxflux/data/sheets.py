@@ -4,6 +4,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +83,10 @@ def _count(line: str, separator: str) -> int:
 
 def _parse(lines: list[str], separator: str, first_line: int, width: int = 1, **options: Any) -> pd.DataFrame:
     """The records, indexed by the line on which each starts."""
-    most = max(len(line.split()) if separator == SPACES else line.count(separator) + 1 for line in lines)
+    counts = (
+        map(len, map(str.split, lines)) if separator == SPACES else map(str.count, lines, repeat(separator))
+    )
+    most = max(counts) + (separator != SPACES)
     text = "\n".join(map(str.strip, lines) if separator == SPACES else lines) + "\n"
     options |= {
         "sep": r"\s+" if separator == SPACES else separator,
@@ -116,7 +120,7 @@ def _sample(lines: list[str], separator: str, first_line: int) -> list[Row]:
     """The first rows that aren't empty. Of very wide ones, a few are enough."""
     blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
     grid = _parse(
-        lines[blank:][: 2 * _SAMPLE_ROWS], separator, first_line + blank, dtype=str, nrows=_SAMPLE_ROWS
+        lines[blank : blank + 2 * _SAMPLE_ROWS], separator, first_line + blank, dtype=str, nrows=_SAMPLE_ROWS
     )
     sample: list[Row] = []
     for line, record in zip(grid.index, grid.to_numpy(object, na_value="").tolist()):
@@ -168,7 +172,7 @@ def read(text: str, separator: str | None, header: bool | int | None, wanted: Co
 def _without_comments(lines: list[str], separator: str, width: int) -> list[str]:
     """A line that starts with `#` or `%` is data if it has a cell for each column, or lies within quotes."""
     quotes, counted = 0, 0
-    for number in [number for number, line in enumerate(lines) if line.startswith(("#", "%"))]:
+    for number in list(compress(range(len(lines)), map(str.startswith, lines, repeat(("#", "%"))))):
         quotes, counted = quotes + sum(line.count('"') for line in lines[counted:number]), number
         count, stands_alone = _count(lines[number], separator), lines[number][1:2] in " #%"
         is_data = count == width > 1 and not (stands_alone and separator == SPACES)
