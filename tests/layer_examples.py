@@ -87,6 +87,6 @@ EXAMPLES = {
     "Standardise": Example(jf.Standardise([1, -2], [0.5, 4]), floats(2), floats(3)),
     "Impute": Example(jf.Impute([1, -2], [1]), floats(2), floats(3)),
     "Encode": Example(
-        jf.Encode([jf.Column("a"), jf.Column("b", categories=["c"], has_others=True)]), floats(2), floats(3)
+        jf.Encode([jf.Column(), jf.Column(categories=["c"], has_others=True)]), floats(2), floats(3)
     ),
 }

@@ -55,6 +55,8 @@ class _Update(Operation):
 def all_finite(*arrays: jax.Array) -> jax.Array:
     """`isfinite(x).all()` for them all, as a sum, which is several times as fast."""
     floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact) and array.size]
+    if not floats:
+        return jnp.array(True)
     target = target_for_list(floats)
     return (_NanUnlessFinite(target)(*floats) if target else _NanUnlessFinite(None).plain(*floats))[0] == 0
 
@@ -75,7 +77,7 @@ class _NanUnlessFinite(Operation):
             for i in range(0, len(group), _CHECKED_TOGETHER)
         )
         are_zero = [functools.reduce(operator.add, group).sum() == 0 for group in groups]
-        return [jnp.where(jnp.array(are_zero, bool).all(), jnp.float32(0), jnp.nan)]
+        return [jnp.where(jnp.stack(are_zero).all(), jnp.float32(0), jnp.nan)]
 
     def native(self, target: Target, *arrays: Any) -> Arrays:
         return [NanUnlessFinite.run(target, *arrays)]

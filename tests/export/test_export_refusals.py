@@ -153,11 +153,13 @@ def test_unusable_names_and_options_are_refused(export, file, options, message, 
 def test_missing_tools_say_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert not jf.export.has_compiler()
     with pytest.raises(FileNotFoundError, match="no C compiler.*Install gcc or clang"):
         jf.export.to_fmu(*XOR.arguments, tmp_path / "net.fmu")
     path = jf.export.to_fmu(*XOR.arguments, tmp_path / "net.fmu", binary=False)
     assert zipfile.Path(path, "sources/net.c").exists()
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'jaxflux\[cross\]'"):
+        jf.export.to_fmu(*XOR.arguments, tmp_path / "net.fmu", binary=False, platforms=["win64"])
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'jaxflux\[onnx\]'"):
         jf.export.to_onnx(*XOR.arguments, tmp_path / "net.onnx")
