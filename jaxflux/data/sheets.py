@@ -234,7 +234,7 @@ def _in_words(row: Row, line: str, width: int) -> Row:
     line = line.strip().lstrip("#%").strip()
     words = row.cells[1:] if not row.cells[0].strip("#%") else [row.cells[0].lstrip("#%"), *row.cells[1:]]
     ways = re.findall(r"\S+(?:\s+(?:\([^()]*\)|\[[^][]*\]))?", line), re.split(r"\s{2,}|\t", line)
-    has_loose_units = any(word[0] in "([" for word in words) and not all(
+    has_loose_units = any(word[0] in "([" for word in words if word) and not all(
         word[0] in "([" for word in words if word
     )
     names = next(

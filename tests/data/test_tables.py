@@ -121,6 +121,7 @@ FAULTS = [
         "line 2, column 'mass': 'OVL' is not a number",
     ),
     ("# name: A\n# type: matrix\n# columns: 2\n 1 2\n 3 4\n", "line 4 holds numbers"),
+    ('fruit "" red\nx 1 2\ny 3 4\n', "the column at position 1 has no name"),
     (gzip.compress(CLEAN.encode()), "it is compressed"),
     (b"MATLAB 5.0 MAT-file\0", "it is a MATLAB file"),
     ("% toy\n@RELATION toy\n", "it is an ARFF file"),
