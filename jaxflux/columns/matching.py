@@ -1,6 +1,5 @@
 """From a table to the numbers of columns that are known."""
 
-import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .records import Column, title
-from .text import DATE, TRUTH, key
+from .text import DATE, TRUTH, composed, key
 
 
 def is_frame(x: Any) -> bool:
@@ -29,9 +28,7 @@ def as_frame(x: Any) -> Any:
 
 def as_categories(series: Any) -> Any:
     """Values that a file can hold: numbers, or text with its accents stored in one way."""
-    plain = lambda one: (
-        one if isinstance(one, int | float) else unicodedata.normalize("NFC", str(one)).strip()
-    )
+    plain = lambda one: one if isinstance(one, int | float) else composed(one).strip()
     series = series.astype(object)
     return series.map({one: plain(one) for one in series.dropna().unique()})
 

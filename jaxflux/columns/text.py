@@ -29,6 +29,11 @@ _FACTOR = rf"(?:[pnuµμmcdhkMG]?(?:{_SYMBOLS})|{_WORDS})(?:\^?-?\d|[²³])?"
 _KNOWN_UNIT = re.compile(rf"{_FACTOR}(?:[ ./*·-]\(?{_FACTOR}\)?){{0,3}}")
 
 
+def composed(text: object) -> str:
+    """With each accent joined to its letter, which macOS stores apart."""
+    return unicodedata.normalize("NFC", str(text))
+
+
 def key(name: str) -> str:
     """What is left of a name without its letter case, spacing and final full stop."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")

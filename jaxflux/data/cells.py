@@ -5,7 +5,6 @@ A column is a pandas Series under its name, indexed by line number, so that a fa
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..columns.text import (
     NOT_AVAILABLE,
     TRUTH,
     as_number,
+    composed,
     decimal_marks,
     is_mostly_numbers,
     key,
@@ -160,4 +160,4 @@ def class_numbers(column: pd.Series, classes: bool | Sequence[Any] | None) -> tu
 def _tidy(cell: Any) -> str:
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
-    return " ".join(unicodedata.normalize("NFC", str(cell)).split())
+    return " ".join(composed(cell).split())

@@ -1,7 +1,6 @@
 """A folder of photos, with a subfolder a class, as arrays."""
 
 import os
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from ..columns.text import composed
 from ..paths import PathLike, resolve
 from . import photos
 from .dataset import Dataset, natural_order
@@ -65,13 +65,13 @@ def image_folder(
 
 def _photos_by_class(root: Path, classes: Sequence[str] | None) -> dict[str, list[str]]:
     entries = _visible(root)
-    folders = {_composed(entry.name): entry.path for entry in entries if entry.is_dir()}
+    folders = {composed(entry.name): entry.path for entry in entries if entry.is_dir()}
     if len(folders) < sum(entry.is_dir() for entry in entries):
         raise ValueError(
             f"{root} has two subfolders whose names differ only in how an accent is stored; merge them"
         )
     if classes is not None:
-        names = list(map(_composed, classes))
+        names = list(map(composed, classes))
         if isinstance(classes, str) or len(set(names)) < len(names):
             raise ValueError(f"classes must be a list that names each class once, but is {classes!r}")
         # A small test folder may lack a class, but beside an unlisted subfolder that is more likely a slip.
@@ -99,9 +99,7 @@ def _refuse_outer_folder(root: Path, found: dict[str, list[str]]) -> None:
     """In `train/cat` and `test/cat`, or in `pets/cat` alone, the classes lie a level down."""
     filled = {name: files for name, files in found.items() if files}
     parents = {os.path.dirname(file) for files in filled.values() for file in files}
-    is_nested = set(map(_composed, parents)).isdisjoint(
-        _composed(os.path.join(root, name)) for name in filled
-    )
+    is_nested = set(map(composed, parents)).isdisjoint(composed(os.path.join(root, name)) for name in filled)
     if filled and is_nested and (len(filled) == 1 or {"train", "training"} & set(map(str.lower, filled))):
         raise ValueError(
             f"the classes seem to lie a level below {root}; pass, say, {root / next(iter(filled))}, "
@@ -124,12 +122,7 @@ def _visible(folder: PathLike) -> list[os.DirEntry[str]]:
     entries = (
         entry for entry in os.scandir(folder) if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS
     )
-    return sorted(entries, key=lambda entry: natural_order(_composed(entry.name)))
-
-
-def _composed(name: object) -> str:
-    """macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", str(name))
+    return sorted(entries, key=lambda entry: natural_order(composed(entry.name)))
 
 
 def _is_photo(entry: os.DirEntry[str]) -> bool:

@@ -1,6 +1,5 @@
 """The names that a batch brings, and a batch put in the order of names that are known."""
 
-import unicodedata
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from ..columns.describing import describe, with_ranges
 from ..columns.matching import as_numbers, is_frame, places_of
 from ..columns.records import Column, Names
-from ..columns.text import key, without_unit
+from ..columns.text import composed, key, without_unit
 from ..layers import Layer
 from .dataset import Dataset
 
@@ -61,7 +60,7 @@ def _picked(array: Any, labels: tuple[str, ...], columns: tuple[Column, ...]) ->
 
 def _renumbered(y: np.ndarray, own: tuple[str, ...], known: tuple[Any, ...]) -> np.ndarray:
     places = {key(str(name)): place for place, name in enumerate(known)}
-    places |= {unicodedata.normalize("NFC", str(name)): place for place, name in enumerate(known)}
+    places |= {composed(name): place for place, name in enumerate(known)}
     numbers = np.array([places.get(name, places.get(key(name), -1)) for name in own], np.int32)
     if y.dtype.kind not in "iu" or y.size != len(y):
         raise ValueError(

@@ -14,7 +14,7 @@ from .graph.nodes import ExportError, Kind, Node
 from .loops.elements import LARGE
 from .loops.function import Function
 from .loops.listing import Language, layout, plain_text
-from .names import function_name, output_path, write_file
+from .names import function_name, output_path, printable, write_file
 from .ports import Port, identifiers, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
@@ -129,7 +129,7 @@ class C(Language):
 
 def _in_comment(text: str) -> str:
     """With nothing that could end the comment, start another, or join lines."""
-    return re.sub(r"\*(?=/)|(?<=/)\*|\\|\?(?=\?)", "_", "".join(filter(str.isprintable, text)))
+    return re.sub(r"\*(?=/)|(?<=/)\*|\\|\?(?=\?)", "_", printable(text))
 
 
 class Source:
@@ -158,7 +158,7 @@ class Source:
         """A name for each place in `x` or `y`, where the data had names."""
         if any(port.column.name for port in ports):
             names = identifiers(ports, role[0], ["size"])
-            notes = (", ".join(filter(None, (port.name, port.note))) for port in ports)
+            notes = (port.caption for port in ports)
             self._declarations.append(
                 "\n".join(
                     f"#define {self._name.upper()}_{role}_{name.upper()} {place} /* {_in_comment(note)} */"

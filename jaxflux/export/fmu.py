@@ -18,16 +18,12 @@ from ..arrays import Tree
 from ..paths import PathLike
 from .c import MAX_STACK, Source
 from .compiler import HOST, compile_for, find_compiler_for
-from .names import check_distinct, function_name, output_path, write_file
+from .names import check_distinct, function_name, output_path, printable, write_file
 from .ports import Port, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
 _add = ElementTree.SubElement
-
-
-def _text(text: str) -> str:
-    return "".join(filter(str.isprintable, text))
 
 
 def _description(
@@ -48,7 +44,7 @@ def _description(
         if interface == "CoSimulation" and (sample_time or not steps):
             element.set("canHandleVariableCommunicationStepSize", "true")
         _add(_add(element, "SourceFiles"), "File", name=f"{name}.c")
-    if units := sorted({_text(port.column.unit) for port in inputs + outputs if port.column.unit}):
+    if units := sorted({printable(port.column.unit) for port in inputs + outputs if port.column.unit}):
         _add(root, "UnitDefinitions").extend(ElementTree.Element("Unit", name=unit) for unit in units)
     if sample_time is not None:
         _add(root, "DefaultExperiment", stepSize=repr(float(sample_time)))
@@ -69,12 +65,12 @@ def _add_variable(variables: ElementTree.Element, port: Port, reference: int, is
         variables, "ScalarVariable", name=port.name, valueReference=str(reference), causality=causality
     )
     if column.categories is not None:
-        variable.set("description", _text(port.note))
+        variable.set("description", printable(port.note))
     # An output has no limits, as a simulator may stop when one is passed.
     numbers = {"start": column.start or 0, "min": column.low, "max": column.high} if is_input else {}
     real = _add(variable, "Real", {name: repr(value) for name, value in numbers.items() if value is not None})
     if column.unit:
-        real.set("unit", _text(column.unit))
+        real.set("unit", printable(column.unit))
 
 
 def to_fmu(

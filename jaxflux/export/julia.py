@@ -111,10 +111,7 @@ def string_literal(text: str) -> str:
 def port_notes(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[str]:
     """A comment that lists the values in order, where the data had names."""
     lines = [
-        "".join(
-            filter(str.isprintable, f"# {role} {number}: {', '.join(filter(None, (port.name, port.note)))}")
-        )
-        + "\n"
+        f"# {role} {number}: {port.caption}\n"
         for role, ports in (("Input", inputs), ("Output", outputs))
         for number, port in enumerate(ports, 1)
         if port.column.name

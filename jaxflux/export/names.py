@@ -23,6 +23,10 @@ def write_file(path: Path, content: str | bytes) -> Path:
     return path
 
 
+def printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
 def identifier(name: str, role: str, language: str, reserved: Collection[str]) -> str:
     if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
         raise ValueError(f"{role} {name!r} must be a letter followed by letters, digits or underscores")

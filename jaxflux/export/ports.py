@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..columns.records import Column
-from .names import check_distinct, port_names
+from .names import check_distinct, port_names, printable
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step
 
@@ -26,6 +26,11 @@ class Port(NamedTuple):
         known = column.low is not None and column.high is not None
         notes = [f"in {column.unit}"] if column.unit else []
         return ", ".join(notes + [f"trained from {column.low:.7g} to {column.high:.7g}"] if known else notes)
+
+    @property
+    def caption(self) -> str:
+        """Its name and its note, on one line."""
+        return printable(", ".join(filter(None, (self.name, self.note))))
 
 
 def ports_of(
@@ -53,8 +58,8 @@ def ports_of(
                 if len(set(labels)) == count and columns is not classes
                 else [c.name or "" for c in columns]
             )
-            printable = ("".join(filter(str.isprintable, " ".join(label.split()))) for label in labels)
-            chosen = [_fresh(label, taken) if label else default for label, default in zip(printable, chosen)]
+            labels = [printable(" ".join(label.split())) for label in labels]
+            chosen = [_fresh(label, taken) if label else default for label, default in zip(labels, chosen)]
         return list(map(Port, chosen, columns))
 
     found = (

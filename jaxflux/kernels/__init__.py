@@ -51,6 +51,7 @@ __all__ = [
     "is_tuned",
     "max_pool",
     "mean_pool",
+    "look_up",
     "normalise",
     "recur",
     "run_cell",
@@ -60,8 +61,7 @@ __all__ = [
     "target_for_list",
     "tuned_for_cpu",
     "update_all",
-    "without_tiny_forms",
-    "look_up",
     "weigh_values",
     "windows_over",
+    "without_tiny_forms",
 ]

@@ -14,6 +14,7 @@ from ..columns.records import Column, title
 from .base import Layer
 from .containers import Chain
 from .fit import check_params
+from .padded import aligned
 from .sizes import check_input
 
 __all__ = ["Column", "Encode", "Impute", "Standardise", "preprocessing"]
@@ -66,7 +67,7 @@ def _rows(x: Any, weights: Any) -> tuple[np.ndarray, np.ndarray, tuple[Column, .
             f"fit takes rows, and perhaps a weight of 0 or more for each, but got the shapes {x.shape} and "
             f"{weights.shape}"
         )
-    weights = np.where(np.isnan(x), 0, weights.reshape(weights.shape + (1,) * (x.ndim - weights.ndim)))
+    weights = np.where(np.isnan(x), 0, aligned(weights, x))
     x, weights = (a.reshape(np.prod(x.shape[:-1]), -1) for a in (x, weights))
     if (is_infinite := (np.isinf(x) & (weights > 0)).any(0)).any():
         raise ValueError(f"{title(columns, int(is_infinite.argmax()))} holds an infinity")

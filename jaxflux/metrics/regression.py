@@ -35,8 +35,8 @@ def rmse(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     >>> float(jf.rmse([1, 1], [2, 8]))
     5.0
     """
-    prediction, target, _ = paired(prediction, target, weights)
-    size = _size(prediction - target, _weights(prediction, target, weights))
+    prediction, target, shares = _with_shares(prediction, target, weights)
+    size = _size(prediction - target, shares)
     return size * jnp.sqrt(mse((prediction - target) / size, jnp.zeros_like(prediction), weights=weights))
 
 
@@ -50,8 +50,7 @@ def r2(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     >>> float(jf.r2([1, 2, 4], [1, 2, 3]))
     0.5
     """
-    shares = _weights(prediction, target, weights)
-    prediction, target, _ = paired(prediction, target, weights)
+    prediction, target, shares = _with_shares(prediction, target, weights)
     as_table = lambda a: a.reshape(-1, a.shape[-1] if a.ndim > 1 else 1)
     error, target, shares = map(as_table, (prediction - target, target, shares))
     mean = lambda a: (jnp.where(shares > 0, a, 0) * shares).sum(0) / jnp.maximum(shares.sum(0), 1e-30)
@@ -66,11 +65,11 @@ def r2(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     ).mean()
 
 
-def _weights(prediction: Any, target: Any, weights: Any) -> jax.Array:
-    prediction, _, weights = paired(prediction, target, weights)
-    return jnp.broadcast_to(
-        jnp.asarray(1 if weights is None else weights, prediction.dtype), prediction.shape
-    )
+def _with_shares(prediction: Any, target: Any, weights: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The pair, checked, and a weight for each of its elements."""
+    prediction, target, weights = paired(prediction, target, weights)
+    shares = jnp.asarray(1 if weights is None else weights, prediction.dtype)
+    return prediction, target, jnp.broadcast_to(shares, prediction.shape)
 
 
 def _size(values: jax.Array, weights: jax.Array, axis: int | None = None) -> jax.Array:

@@ -18,6 +18,7 @@ import jaxflux as jf
 from ..columns.matching import as_frame, by_name, is_frame
 from ..columns.records import Names
 from ..paths import PathLike
+from ..results import params_of
 from .recipes import Recipe, recipe_for, rounded_up
 
 # Past this ratio of a column's mean to its spread, the model computes in float64.
@@ -87,7 +88,7 @@ class _Estimator(BaseEstimator):
         loss, data = jf.mse if is_regression else jf.logitcrossentropy, (x, y, weights / weights.mean())
         runs = [_run(recipe, loss, data, seed) for seed in range(first_seed, first_seed + self.members)]
         self.history_, self.n_iter_ = runs[0].history, runs[0].epoch
-        params = tuple(run.params if run.best_params is None else run.best_params for run in runs)
+        params = tuple(map(params_of, runs))
         return (recipe.net, params[0]) if len(runs) == 1 else (jf.Ensemble(recipe.net, len(runs)), params)
 
     def _targets(self, y: Any) -> np.ndarray:
