@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 Tree = Any
+_MOST_FILLED = 2**16
 
 # The dtype of float64 arrays from a file, which unlike numbers that were typed in must not be rounded.
 SAVED_FLOAT64 = np.dtype(np.float64, metadata={"saved": True})
@@ -153,6 +154,13 @@ def wide_dtype(dtype: DTypeLike | None) -> np.dtype:
 def check_count(name: str, value: Any, least: int) -> None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, but is {value!r}")
+
+
+def filled(shape: int | tuple[int, ...], value: float, dtype: DTypeLike = np.float32) -> jax.Array:
+    """`jnp.full`, which for a small array is made by NumPy, as JAX would compile a program for each shape."""
+    if np.prod(shape) > _MOST_FILLED:
+        return jnp.full(shape, value, dtype)
+    return jax.device_put(np.full(shape, value, dtype))
 
 
 def as_key(seed_or_key: Any) -> jax.Array:

@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import as_key
+from . import kernels
+from .arrays import as_key, filled
 
 __all__ = [
     "glorot_normal",
@@ -84,7 +85,7 @@ def _first(values: jax.Array, shape: Shape) -> jax.Array:
 
 
 def _uniform(key: jax.Array, shape: Shape, bound: float) -> jax.Array:
-    return _sample(jax.random.uniform, key, shape, minval=-abs(bound), maxval=abs(bound))
+    return kernels.uniform(key, shape, -abs(bound), abs(bound))
 
 
 @_initialiser
@@ -211,7 +212,7 @@ def ones32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> jf.ones32(0, (2,)).tolist()
     [1.0, 1.0]
     """
-    return jnp.ones(shape, jnp.float32)
+    return filled(shape, 1)
 
 
 @_initialiser
@@ -221,7 +222,7 @@ def zeros32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> jf.zeros32(0, (2,)).tolist()
     [0.0, 0.0]
     """
-    return jnp.zeros(shape, jnp.float32)
+    return filled(shape, 0)
 
 
 @_initialiser
@@ -231,7 +232,7 @@ def rand32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> print(f"{jf.rand32(0, (100, 50)).mean():.1f}")
     0.5
     """
-    return _sample(jax.random.uniform, key, shape)
+    return kernels.uniform(key, shape, 0.0, 1.0)
 
 
 @_initialiser

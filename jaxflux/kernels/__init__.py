@@ -23,7 +23,7 @@ from .layout import activate, add_bias, classes_outward, first_largest, stored
 from .lists import all_finite, target_for_list, update_all
 from .normalisation import normalise
 from .pooling import max_pool, mean_pool
-from .random import bernoulli, fold_in
+from .random import bernoulli, fold_in, split, uniform
 from .recurrence import recur
 from .rows import activated, is_formula
 
@@ -55,11 +55,13 @@ __all__ = [
     "normalise",
     "recur",
     "run_cell",
+    "split",
     "stored",
     "take_rows",
     "target_for",
     "target_for_list",
     "tuned_for_cpu",
+    "uniform",
     "update_all",
     "weigh_values",
     "windows_over",

@@ -1,4 +1,8 @@
-"""JAX's own random numbers, to the bit. On a CPU JAX computes them in a loop, a pass over memory a round."""
+"""JAX's own random numbers, to the bit.
+
+In a program for a CPU, JAX computes them in a loop, with a pass over memory a round. Outside one it compiles
+that loop again for each shape, which takes far longer than NumPy needs to draw them.
+"""
 
 import math
 from typing import Any
@@ -14,6 +18,8 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # The bits of a float32's fraction, from which JAX makes a uniform number.
 _FRACTION = 23
+# NumPy draws so many numbers at a time, which stay in the cache. Past the second count, compiling pays.
+_AT_A_TIME, _MOST_ON_HOST = 2**15, 2**22
 
 
 def _is_threefry(key: jax.Array) -> bool:
@@ -21,9 +27,8 @@ def _is_threefry(key: jax.Array) -> bool:
     return is_usual and not key.shape and is_tuned(np.float32(0))
 
 
-@jax.jit
-def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), of the words `0` and `counter`."""
+def _threefry(key: Any, counter: Any) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), of the words `0` and `counter`, in JAX or NumPy."""
     words = key[0], key[1], key[0] ^ key[1] ^ _PARITY
     a, b = words[0], counter + words[1]
     for group in range(5):
@@ -34,20 +39,55 @@ def _threefry(key: jax.Array, counter: jax.Array) -> tuple[jax.Array, jax.Array]
     return a, b
 
 
-def fold_in(key: jax.Array, number: Any) -> jax.Array:
+_traced_threefry = jax.jit(_threefry)
+
+
+def _on_host(key: jax.Array) -> np.ndarray | None:
+    """The key's words as a column, so that their sums wrap in silence; None if JAX should do the drawing."""
+    if isinstance(key, jax.core.Tracer) or not _is_threefry(key) or key.committed:
+        return None
+    words = jax.random.key_data(key)
+    return None if isinstance(words, jax.core.Tracer) else np.asarray(words)[:, None]
+
+
+def _as_key(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def fold_in(key: jax.Array, number: int) -> jax.Array:
     """`jax.random.fold_in`."""
+    if (words := _on_host(key)) is not None:
+        return _as_key(jax.device_put(np.concatenate(_threefry(words, np.uint32(number)))))
     if not (isinstance(key, jax.core.Tracer) and _is_threefry(key)):
         return jax.random.fold_in(key, number)
-    return jax.random.wrap_key_data(
-        stored(jnp.stack(_threefry(jax.random.key_data(key), jnp.uint32(number)))), impl="threefry2x32"
-    )
+    return _as_key(stored(jnp.stack(_traced_threefry(jax.random.key_data(key), jnp.uint32(number)))))
+
+
+def split(key: jax.Array, count: int = 2) -> list[jax.Array]:
+    """`jax.random.split`."""
+    if _on_host(key) is None:
+        return list(jax.random.split(key, count))
+    return [fold_in(key, number) for number in range(count)]
+
+
+def uniform(key: jax.Array, shape: tuple[int, ...], low: float, high: float) -> jax.Array:
+    """`jax.random.uniform`, in float32."""
+    size = math.prod(shape)
+    if (words := _on_host(key)) is None or size > _MOST_ON_HOST or not isinstance(high, float):
+        return jax.random.uniform(key, shape, jnp.float32, low, high)
+    values, step = np.empty(size, np.float32), float(np.float32(high) - np.float32(low)) / 2**_FRACTION
+    for first in range(0, size, _AT_A_TIME):
+        a, b = _threefry(words, np.arange(first, min(size, first + _AT_A_TIME), dtype=np.uint32))
+        # Exact in float64, and so rounded once, as XLA's fused multiply-add is.
+        values[first : first + _AT_A_TIME] = ((a ^ b) >> (32 - _FRACTION)) * step + float(np.float32(low))
+    return jax.device_put(values.reshape(shape))
 
 
 def bernoulli(key: jax.Array, chance: np.float32, shape: tuple[int, ...]) -> jax.Array:
     """`jax.random.bernoulli`."""
     if not _is_threefry(key) or jax.export.is_symbolic_dim(size := math.prod(shape)) or size >= 2**32:
         return jax.random.bernoulli(key, chance, shape)
-    a, b = _threefry(jax.random.key_data(key), jax.lax.iota(np.uint32, size))
+    a, b = _traced_threefry(jax.random.key_data(key), jax.lax.iota(np.uint32, size))
     return stored(
         (a ^ b) >> np.uint32(32 - _FRACTION) < np.uint32(math.ceil(float(chance) * 2**_FRACTION))
     ).reshape(shape)

@@ -211,7 +211,7 @@ class MultiHeadAttention(Layer):
         }
         return {
             name: Dense(*sizes[name], bias=self.bias, initialiser=self.initialiser).setup(key, None)
-            for name, key in zip(sizes, jax.random.split(key, 4))
+            for name, key in zip(sizes, kernels.split(key, 4))
         }
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:

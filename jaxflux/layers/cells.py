@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .. import kernels
 from ..activation_functions import sigmoid, tanh
-from ..arrays import Tree
+from ..arrays import Tree, filled
 from ..initialisers import Initialiser, glorot_uniform
 from .base import Activation, Layer, OnFloats
 from .sizes import NoExample, Size, SizeError, check_input, check_sizes, input_size
@@ -89,13 +89,13 @@ class Cell(CellOptions):
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
         x = x if isinstance(x, NoExample) else split_state(self, x)[0]
-        input_key, hidden_key = jax.random.split(key)
+        input_key, hidden_key = kernels.split(key)
         width = self.gates * self.out_features
         weight = self.init_kernel(input_key, (input_size(self.in_features, x), width))
         return {
             "input_weight": weight,
             "hidden_weight": self.init_recurrent_kernel(hidden_key, (self.out_features, width)),
-        } | ({"bias": jnp.zeros(width, weight.dtype)} if self.bias else {})
+        } | ({"bias": filled(width, 0, weight.dtype)} if self.bias else {})
 
     def forward(self, params: Tree, x: Any) -> tuple[jax.Array, Tree]:
         x, state = split_state(self, x)
@@ -210,7 +210,7 @@ class GRUv3Cell(Cell):
     gates: ClassVar[int] = 3
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
-        key, candidate_key = jax.random.split(key)
+        key, candidate_key = kernels.split(key)
         weight = self.init_recurrent_kernel(candidate_key, (self.out_features, self.out_features))
         return super().setup(key, x) | {"candidate_weight": weight}
 

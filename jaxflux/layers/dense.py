@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .. import kernels
 from ..activation_functions import identity
-from ..arrays import Tree
+from ..arrays import Tree, filled
 from ..descriptions import renamed
 from ..initialisers import Initialiser, glorot_uniform, ones32
 from .base import Activated, Activation
@@ -20,7 +20,7 @@ __all__ = ["Bilinear", "Dense", "Scale"]
 def weight_and_bias(weight: jax.Array, bias_size: int | None) -> Tree:
     """A layer's first parameters: the weight, and zeros as the bias unless `bias_size` is None."""
     weight = jnp.asarray(weight)
-    return {"weight": weight} | ({} if bias_size is None else {"bias": jnp.zeros(bias_size, weight.dtype)})
+    return {"weight": weight} | ({} if bias_size is None else {"bias": filled(bias_size, 0, weight.dtype)})
 
 
 class Dense(Activated):

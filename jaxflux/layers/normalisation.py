@@ -6,11 +6,10 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .. import kernels
 from ..activation_functions import identity
-from ..arrays import Tree, widened
+from ..arrays import Tree, filled, widened
 from ..descriptions import renamed
 from ..initialisers import Initialiser, ones32, zeros32
 from ..traces.rows import BATCH_STATISTICS
@@ -54,7 +53,7 @@ class _ChannelNorm(Activated):
     def setup(self, key: jax.Array, x: Any) -> Tree:
         if not self.affine:
             return {}
-        shape, (scale_key, bias_key) = (input_size(self.channels, x),), jax.random.split(key)
+        shape, (scale_key, bias_key) = (input_size(self.channels, x),), kernels.split(key)
         return {"scale": self.init_scale(scale_key, shape), "bias": self.init_bias(bias_key, shape)}
 
     def _check(self, params: Tree, x: Any) -> None:
@@ -79,8 +78,8 @@ class _TrackingNorm(_ChannelNorm):
     def setup(self, key: jax.Array, x: Any) -> Tree:
         if not self.track_stats:
             return super().setup(key, x)
-        zeros = jnp.zeros(input_size(self.channels, x), jnp.float32)
-        return super().setup(key, x) | {STATE: {"mean": zeros, "variance": jnp.ones_like(zeros)}}
+        channels = input_size(self.channels, x)
+        return super().setup(key, x) | {STATE: {"mean": filled(channels, 0), "variance": filled(channels, 1)}}
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
         self._check(params, x)

@@ -1,7 +1,9 @@
 """Kernels stay inside their arrays, repeat to the bit, and give way to `lax` wherever they can't run."""
 
 import dataclasses
+import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from training_kit import assert_close, assert_identical
 
 import jaxflux as jf
 from jaxflux import kernels
-from jaxflux.kernels.cpu import calls, host
+from jaxflux.kernels.cpu import calls, engine, host
 from jaxflux.kernels.cpu.axes import Slide
 from jaxflux.kernels.cpu.calls import Kernel
 from jaxflux.kernels.cpu.code import ZERO, OutOfBounds
@@ -168,6 +170,51 @@ def test_random_numbers_are_jax_s_own(seed, chance, shape):
     )
 
 
+@given(st.integers(0, 2**31 - 1), st.floats(1e-6, 100), st.sampled_from([(), (0, 3), (7, 1, 33), (70_001,)]))
+def test_numbers_drawn_on_the_host_are_jax_s_own(seed, bound, shape):
+    key = jax.random.key(seed)
+    for ours, theirs in zip(kernels.split(key, 3), jax.random.split(key, 3), strict=True):
+        assert ours == theirs and kernels.fold_in(ours, seed) == jax.random.fold_in(theirs, seed)
+    expected = jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+    np.testing.assert_array_equal(kernels.uniform(key, shape, -bound, bound), expected, strict=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy(Kernel):
+    remark: str
+
+    def write(self, code):
+        code.lines.append(self.remark)
+        code.copy(code.inputs[0], code.outputs[0], 5)
+
+
+def copied(remark):
+    return np.asarray(Copy(host.find_host(), 1, remark).call([jnp.arange(5.0)], [(5,)])[0])
+
+
+def test_a_program_waits_for_a_kernel_that_is_still_compiling():
+    engine._worker.submit(time.sleep, 0.5)
+    assert copied("; late").tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_kernel_that_doesn_t_compile_is_an_error(caplog):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="did not compile"):
+        copied("no instruction")
+    assert "no instruction" in caplog.text and copied("; sound").tolist() == [0, 1, 2, 3, 4]
+
+
+def test_kernels_compile_after_the_main_thread_has_ended():
+    script = """if True:
+        import threading, numpy as np, jaxflux as jf
+        model = jf.Dense(100, 100, init=jf.ones32)
+        def later():
+            threading.main_thread().join()
+            print(model(model.init(0), np.ones((9, 100))).mean())
+        threading.Thread(target=later).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).strip() == "100.0"
+
+
 def test_a_recurrent_layer_runs_under_shard_map():
     model, [x] = jf.LSTM(3, 20), normal((4, 9, 3))
     mesh, rows = Mesh(jax.devices()[:1], ("rows",)), PartitionSpec("rows")
@@ -179,7 +226,8 @@ def test_a_recurrent_layer_runs_under_shard_map():
     "layer", [jf.ConvTranspose((512,), 33, 1, stride=128), jf.Conv((301,), 33, 8, pad=150)]
 )
 def test_the_code_doesn_t_grow_with_a_stride_or_a_kernel(layer, monkeypatch):
-    lengths, add = [], calls._add
-    monkeypatch.setattr(calls, "_add", lambda *args: lengths.append(args[2].count("\n")) or add(*args))
+    lengths = []
+    count = lambda *args: lengths.append(args[1].count("\n")) or engine.registered(*args)
+    monkeypatch.setattr(calls, "registered", count)
     assert_same_derivatives(layer, layer.init(0), *normal((1, 310, 33)))
     assert 0 < max(lengths) < 5000

@@ -1,20 +1,18 @@
 """From a kernel's description to a call in a JAX program."""
 
-import ctypes
 import dataclasses
 import functools
-import hashlib
-import importlib.resources
 import math
 import mmap
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .code import ZERO, Code, View
-from .host import Host, ffi_version
+from .engine import registered
+from .host import Host
 
 Shape = tuple[int, ...]
 
@@ -83,7 +81,7 @@ def _ask_for_huge_pages(code: Code) -> None:
 
 @functools.cache
 def _compiled(kernel: Kernel, inputs: Shape, outputs: Shape) -> str:
-    """The name under which XLA knows the kernel. It follows from the code, as caches of programs need."""
+    """The name under which XLA knows the kernel."""
     lines, declared = [], dict[str, None]()
     stages = (
         ("opening", _ask_for_huge_pages, 1),
@@ -95,61 +93,15 @@ def _compiled(kernel: Kernel, inputs: Shape, outputs: Shape) -> str:
         head = f"define private void @{name}(ptr %inputs, ptr %outputs, i64 %part) #0 {{"
         lines += [head, *code.variables, *code.lines, "ret void", "}"]
         declared |= code.globals
-    major, minor = ffi_version()
-    handler = (
-        f"ptr %frame, ptr @opening, ptr @kernel, i64 {kernel.parts}, ptr @closing, i32 {major}, i32 {minor}"
-    )
+    given = f"ptr %frame, ptr @opening, ptr @kernel, i64 {kernel.parts}, ptr @closing"
     text = "\n".join(
         [
             "%Buffer = type { i64, ptr, i32, ptr }",
             *declared,
             *lines,
-            "declare ptr @jaxflux_handle(ptr, ptr, ptr, i64, ptr, i32, i32)",
-            f"define ptr @HANDLER(ptr %frame) {{ %e = call ptr @jaxflux_handle({handler}) ret ptr %e }}",
+            "declare void @jaxflux_run(ptr, ptr, ptr, i64, ptr)",
+            f"define void @ENTRY(ptr %frame) {{ call void @jaxflux_run({given}) ret void }}",
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * kernel.host.lanes}" }}',
         ]
     )
-    return _registered(kernel.host, text, type(kernel).__name__.lower())
-
-
-_names: set[str] = set()
-
-
-def _registered(host: Host, text: str, kind: str) -> str:
-    name = f"jaxflux_{kind}_{hashlib.sha256(f'{host}{text}'.encode()).hexdigest()[:24]}"
-    if name not in _names:
-        engine = _engine(host)
-        _add(engine, host, text.replace("@HANDLER", f"@{name}"))
-        handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(name))
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-        _names.add(name)
-    return name
-
-
-def _machine(host: Host) -> Any:
-    from llvmlite import binding as llvm
-
-    return llvm.Target.from_default_triple().create_target_machine(host.name, host.features, opt=2, jit=True)
-
-
-@functools.cache
-def _engine(host: Host) -> Any:
-    """It holds the machine code for as long as the process lives, as XLA can't forget a handler."""
-    from llvmlite import binding as llvm
-
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host))
-    _add(engine, host, importlib.resources.files(__package__).joinpath("ffi.ll").read_text())
-    return engine
-
-
-def _add(engine: Any, host: Host, text: str) -> None:
-    from llvmlite import binding as llvm
-
-    module, passes = llvm.parse_assembly(text), llvm.create_new_module_pass_manager()
-    module.verify()
-    # The code is tiled and vectorised as it is written, so variables need only become registers.
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(host), llvm.create_pipeline_tuning_options(1)))
-    engine.add_module(module)
-    engine.finalize_object()
-    engine.remove_module(module)
+    return registered(kernel.host, text, type(kernel).__name__.lower())

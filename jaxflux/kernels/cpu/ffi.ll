@@ -1,4 +1,4 @@
-; The handler of every kernel: it answers XLA's question for its version, and shares the parts among threads.
+; The handler of every kernel. It tells XLA its version, waits for the code, and shares the parts among threads.
 ; The structures are those of xla/ffi/api/c_api.h, as far as they are read here.
 
 %Arrays = type { i64, ptr, i64, ptr, ptr }                     ; size, extension, count, types, buffers
@@ -10,7 +10,9 @@
 %Arguments = type { i64, ptr, ptr, ptr, ptr }                  ; size, extension, and up to three more
 ; Ours. A thread may start after all parts are done, so the job is on the heap, and its last user frees it.
 %Job = type { ptr, ptr, ptr, i64, i64, i64, i64 }              ; kernel, in, out, parts, claimed, done, users
+%Slot = type { ptr, ptr, ptr, ptr }                            ; function, lock, acquire, release (engine.py)
 
+@failure = private constant [36 x i8] c"a kernel of jaxflux did not compile\00"
 declare ptr @malloc(i64)
 declare void @free(ptr)
 
@@ -127,7 +129,37 @@ end:
 }
 
 ; Runs `opening` once, `kernel` for each part, and `closing` once.
-define ptr @jaxflux_handle(ptr %frame, ptr %opening, ptr %kernel, i64 %parts, ptr %closing, i32 %major, i32 %minor) {
+define void @jaxflux_run(ptr %frame, ptr %opening, ptr %kernel, i64 %parts, ptr %closing) {
+  %inputs.at = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
+  %outputs.at = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
+  %inputs = load ptr, ptr %inputs.at
+  %outputs = load ptr, ptr %outputs.at
+  call void %opening(ptr %inputs, ptr %outputs, i64 0)
+  call void @share(ptr %frame, ptr %kernel, ptr %inputs, ptr %outputs, i64 %parts)
+  call void %closing(ptr %inputs, ptr %outputs, i64 0)
+  ret void
+}
+
+; The function in the slot, once it is compiled; null if that has failed.
+define private ptr @compiled(ptr %slot) {
+  %ready = load atomic ptr, ptr %slot acquire, align 8
+  %is_ready = icmp ne ptr %ready, null
+  br i1 %is_ready, label %end, label %wait
+wait:
+  %lock.at = getelementptr %Slot, ptr %slot, i32 0, i32 1
+  %fixed = load { ptr, ptr, ptr }, ptr %lock.at
+  %lock = extractvalue { ptr, ptr, ptr } %fixed, 0
+  %acquire = extractvalue { ptr, ptr, ptr } %fixed, 1
+  %release = extractvalue { ptr, ptr, ptr } %fixed, 2
+  call i32 %acquire(ptr %lock, i32 1)
+  call void %release(ptr %lock)
+  br label %end
+end:
+  %function = load atomic ptr, ptr %slot acquire, align 8
+  ret ptr %function
+}
+
+define ptr @jaxflux_handle(ptr %frame, ptr %slot, i32 %major, i32 %minor) {
 start:
   %first.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
   %first = load ptr, ptr %first.at
@@ -149,12 +181,13 @@ answer:
   store i32 0, ptr %traits.at
   ret ptr null
 run:
-  %inputs.at = getelementptr %Frame, ptr %frame, i32 0, i32 5, i32 4
-  %outputs.at = getelementptr %Frame, ptr %frame, i32 0, i32 6, i32 4
-  %inputs = load ptr, ptr %inputs.at
-  %outputs = load ptr, ptr %outputs.at
-  call void %opening(ptr %inputs, ptr %outputs, i64 0)
-  call void @share(ptr %frame, ptr %kernel, ptr %inputs, ptr %outputs, i64 %parts)
-  call void %closing(ptr %inputs, ptr %outputs, i64 0)
+  %function = call ptr @compiled(ptr %slot)
+  %has_failed = icmp eq ptr %function, null
+  br i1 %has_failed, label %fail, label %call
+call:
+  call void %function(ptr %frame)
   ret ptr null
+fail:                                                          ; 13 is the code of an internal error
+  %error = call ptr @call_api(ptr %frame, i64 0, i64 32, ptr @failure, ptr inttoptr (i64 13 to ptr), ptr null)
+  ret ptr %error
 }
