@@ -103,12 +103,11 @@ def numbers(column: pd.Series, decimal: str, remedy: str, dtype: Any, gaps: bool
             raise fault(
                 column, row, f"{cell!r} is not a number where the decimal mark is {decimal!r} (decimal=)"
             )
-        raise fault(
-            column,
-            row,
-            f"{cell[:40]!r} is not a number; mend it, name it in missing=, leave the line out with skip= or "
-            f"header=, {remedy}",
+        problem = (
+            f"{cell[:40]!r} is not a number; mend it, name it in missing=, leave the line out with skip=, "
         )
+        title = f". If this line holds the names, below a title, pass header={column.index[0]}"
+        raise fault(column, row, problem + remedy + title * int(row == 0))
     return values
 
 

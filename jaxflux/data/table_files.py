@@ -1,9 +1,12 @@
 """A table's file as text, whether it is compressed, a workbook or in another encoding."""
 
 import io
+import posixpath
 import re
+import zipfile
 from collections.abc import Collection
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 from bs4.dammit import UnicodeDammit
@@ -12,6 +15,7 @@ from pandas.io.common import get_handle
 from .cells import TableError
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_FORMULA = re.compile(rb"[<:]f[ >]")
 # How the files start that are no text, what they are, and what reads them.
 _OTHER_FORMATS = {
     rb"\x1f\x8b|BZh\d1|\xfd7zXZ": "compressed, but its name doesn't say so; end it in .gz, .bz2 or .xz",
@@ -71,11 +75,31 @@ def _sheet(path: Path, sheet: str | int | None) -> str:
     filled = {name: cells for name, cells in found.items() if cells.size}
     if len(filled) > 1:
         raise TableError(f"it has the sheets {list(filled)}; choose one with sheet=")
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        for name in filled:
+            _refuse_bare_formulas(path, name)
     # A line stays a row of the sheet, so that messages and `skip` count as the spreadsheet does.
     return "".join(
         cells.replace(r"[\r\n]+", " ", regex=True).to_csv(header=False, index=False)
         for cells in filled.values()
     )
+
+
+def _refuse_bare_formulas(path: Path, sheet: str | int) -> None:
+    """Some programs write formulas without their results, and such cells would be read as empty."""
+    with zipfile.ZipFile(path) as book:
+        sheets = ElementTree.fromstring(book.read("xl/workbook.xml")).findall(".//{*}sheet")
+        entry = sheets[sheet] if isinstance(sheet, int) else next(s for s in sheets if s.get("name") == sheet)
+        link = next(value for name, value in entry.items() if name.endswith("}id"))
+        links = ElementTree.fromstring(book.read("xl/_rels/workbook.xml.rels"))
+        target = next(one.attrib["Target"] for one in links if one.get("Id") == link)
+        content = book.read(posixpath.join("/xl", target)[1:])
+    for cell in ElementTree.fromstring(content).iterfind(".//{*}c[{*}f]") if _FORMULA.search(content) else ():
+        if not cell.findtext("{*}v") and cell.get("t") != "str":
+            raise TableError(
+                f"cell {cell.get('r')} holds a formula without its result; open the workbook in a "
+                "spreadsheet, and save it again"
+            )
 
 
 def _decoded(content: bytes, encoding: str | None) -> str:

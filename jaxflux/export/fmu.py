@@ -116,7 +116,7 @@ def to_fmu(
     for platform in platforms:
         find_compiler_for(platform)
     program = Program(model, params, example)
-    stepped = step_form(program, True if sample_time else step, "sample_time")
+    stepped = step_form(program, True if sample_time else step, "sample_time" if sample_time else "step")
     if stepped and not sample_time:
         warnings.warn(
             "without sample_time=, this FMU takes a time step for each communication step, so the "

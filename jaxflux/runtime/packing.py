@@ -71,7 +71,7 @@ class Packing(Description, builtin=True):
         join = lambda arrays, old: self.join(self.partition.split(old)._replace(trainable=arrays))
         return self._map_state(join, packed, before)
 
-    @property
+    @functools.cached_property
     def _example_state(self) -> Tree:
         return jax.eval_shape(self.optimizer.init, _MARKER)
 

@@ -12,13 +12,14 @@ from ..results import DivergenceError, Run
 from ..traces.graph import Graph, Operation, trace
 from .feeds.batches import Batches
 from .job import Job
+from .least_squares import is_least_squares
 from .loop.compiled import LOSS_OR_PARAMETER, OPTIMISER_STATE, VALIDATION_LOSS, key_of
 from .step import TrainState
 
 _CAUSES = {
     LOSS_OR_PARAMETER: (
-        "the loss or a parameter is no longer finite. Lower the learning rate, scale the data, or look for a "
-        "gradient that is undefined, as a norm's is at zero"
+        "the loss or a parameter is no longer finite. {remedies}, or look for a gradient"
+        " that is undefined, as a norm's is at zero"
     ),
     OPTIMISER_STATE: (
         "the optimiser's state has overflowed, so some weights could never move again. The gradients are "
@@ -34,7 +35,12 @@ _CAUSES = {
 def divergence_error(fault: int, run: Run, job: Job, step: Any = None) -> DivergenceError:
     """`step` is `(state, batches, number)` for the step that failed, unless that was an epoch's end."""
     when = f"at step {run.step + 1}, in" if step else "after"
-    sentences = [f"training diverged {when} epoch {run.epoch + 1}: {_CAUSES[fault]}"]
+    remedies = (
+        "Scale the data" if is_least_squares(job.optimizer) else "Lower the learning rate, scale the data"
+    )
+    sentences = [
+        f"training diverged {when} epoch {run.epoch + 1}: {_CAUSES[fault].format(remedies=remedies)}"
+    ]
     if jax.debug_nans.value and step and not job.placement.spans_hosts:
         sentences += _locate(job, run.step, *step)
     return DivergenceError(". ".join([*sentences, "This error's .run holds the last finite state"]), run)

@@ -79,13 +79,19 @@ class Runs(Several, Sequence[Run]):
 
     def spread(self, x: Any) -> Any:
         """The standard deviation of those members' predictions, which grows where there was no data."""
-        mean, total, runs = self.predict(x), None, self._sound()
-        for run in runs:
-            squares = jax.tree.map(
-                lambda y, m: np.square(y - m, dtype=float), predict(self.model, run, x), mean
+        first, *others = self._sound()
+        start = predict(self.model, first, x)
+        sums = squares = jax.tree.map(lambda y: np.zeros(y.shape), start)
+        for run in others:
+            # From one member's outputs, so that a large mean doesn't swallow the spread.
+            gaps = jax.tree.map(
+                lambda y, s: np.subtract(y, s, dtype=float), predict(self.model, run, x), start
             )
-            total = squares if total is None else jax.tree.map(np.add, total, squares)
-        return jax.tree.map(lambda a, m: np.sqrt(a / len(runs)).astype(m.dtype), total, mean)
+            sums = jax.tree.map(np.add, sums, gaps)
+            squares = jax.tree.map(lambda total, gap: total + gap**2, squares, gaps)
+        count = 1 + len(others)
+        deviation = lambda a, b, y: np.sqrt(b / count - (a / count) ** 2).astype(y.dtype)
+        return jax.tree.map(deviation, sums, squares, start)
 
     def as_one(self, model: Any = None, *, spread: bool = False) -> tuple[Ensemble, Run]:
         """Those members as an `Ensemble` of `model`, by default their own, and a `Run` of its parameters."""

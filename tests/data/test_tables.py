@@ -283,6 +283,23 @@ def test_one_of_several_sheets_must_be_chosen(tmp_path):
     assert jf.datasets.table(path, sheet="June").to_numpy().tolist() == [[2, 0.125]]
 
 
+def test_a_formula_without_its_result_is_no_gap(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx", engine="openpyxl") as book:
+        for name, value in ("sums", "=A2*2"), ("plain", 4):
+            pd.DataFrame({"a": [2, 3], "b": [value, 6]}).to_excel(book, sheet_name=name, index=False)
+    for sheet in "sums", 0:
+        with pytest.raises(ValueError, match="cell B2 holds a formula without its result"):
+            jf.datasets.table(path, sheet=sheet)
+    assert jf.datasets.table(path, sheet=1).to_numpy().tolist() == [[2, 4], [3, 6]]
+
+
+def test_a_title_as_wide_as_the_table_is_named_as_a_cause(read):
+    text = "Pump test, March\nflow,head\n1,2\n2,3.5\n"
+    with pytest.raises(ValueError, match="below a title, pass header=2"):
+        read(text)
+    assert read(text, header=2).to_dict("list") == {"flow": [1, 2], "head": [2, 3.5]}
+
+
 def test_gaps_and_their_markers(read):
     text = "a;b;land;y\n1,5;-200,0;NA;1\n;?;;2\nNA;3;?;3\n"
     expected = [[1.5, np.nan], [np.nan, np.nan], [np.nan, 3]]

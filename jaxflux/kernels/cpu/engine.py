@@ -89,8 +89,9 @@ class _Engine:
         numbers, (major, minor) = list(itertools.islice(self._numbers, _STUBS_AT_A_TIME)), ffi_version()
         stub = lambda n: (
             f"@slot.{n} = global [4 x ptr] zeroinitializer\n"
-            f"define ptr @stub.{n}(ptr %frame) noinline optnone nounwind {{"
-            f" %e = call ptr @jaxflux_handle(ptr %frame, ptr @slot.{n}, i32 {major}, i32 {minor}) ret ptr %e }}"
+            f"define ptr @stub.{n}(ptr %frame) noinline optnone nounwind {{\n"
+            f"%e = call ptr @jaxflux_handle(ptr %frame, ptr @slot.{n}, i32 {major}, i32 {minor})\n"
+            "ret ptr %e }"
         )
         self._add("\n".join(["declare ptr @jaxflux_handle(ptr, ptr, i32, i32)", *map(stub, numbers)]))
         for n in numbers:

@@ -56,9 +56,8 @@ def update_in_one_pass(
     if not (found := _split(graph)):
         return None
     formula, scalars = found
-    beside = Graph(graph.inputs, graph.operations, [*(value for value, _ in scalars), *graph.outputs])
-    beside = beside._replace(outputs=[value for value in beside.outputs if not value.shape])
-    values = beside.run(entries)
+    wanted = [value for value, _ in scalars] + [value for value in graph.outputs if not value.shape]
+    values = Graph(graph.inputs, graph.operations, wanted).run(entries)
     numbers = [1 / jnp.float32(a) if inverts else jnp.float32(a) for a, (_, inverts) in zip(values, scalars)]
     new = iter(kernels.update_all(target, formula, lists[:-1], lists[-1:], numbers))
     others = iter(values[len(scalars) :])
