@@ -102,3 +102,12 @@ def test_a_classifier_of_several_members_with_a_net_of_one_s_own(tmp_path):
     assert Classifier.load(tmp_path / "net").score(x, labels) > 0.95
     np.testing.assert_allclose(fit.model_(fit.params_, x), fit.predict_proba(x), atol=1e-5)
     assert "NET_OUTPUT_LOW 1" in fit.export(tmp_path / "net.c").with_suffix(".h").read_text()
+
+
+def test_rows_without_weight_bring_no_category_and_a_target_keeps_its_unit():
+    x = pd.DataFrame({"b": np.arange(20.0), "k": ["junk", *"xy" * 9, "x"]})
+    y = pd.Series(2 * x["b"], name="head (m)")
+    fit, without = Regressor().fit(x, y, sample_weight=x["k"] != "junk"), Regressor().fit(x[1:], y[1:])
+    np.testing.assert_array_equal(fit.predict(x[1:]), without.predict(x[1:].to_dict("list")))
+    with pytest.raises(ValueError, match="was in m in training, but is now in ft"):
+        fit.score(x[1:], y[1:].rename("head (ft)"))

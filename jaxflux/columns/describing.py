@@ -8,7 +8,7 @@ import numpy as np
 
 from .matching import as_categories, as_frame, as_numbers, is_truths, kind_of_time
 from .records import Column, title
-from .text import is_mostly_numbers, without_unit
+from .text import is_mostly_numbers, key, without_unit
 
 # A column of text gets an output for so many categories at most. With more, each must have so many rows.
 _MOST_CATEGORIES, _FEW_CATEGORIES, _FEWEST_ROWS = 100, 12, 5
@@ -72,8 +72,17 @@ def _of_text(series: Any, column: Column, where: str) -> Column:
     )
     kept = counts if len(counts) <= _FEW_CATEGORIES else counts[counts >= _FEWEST_ROWS][:_MOST_CATEGORIES]
     if len(counts) and not len(kept):
-        warnings.warn(f"{where} is left out, as none of its values fills {_FEWEST_ROWS} rows", stacklevel=2)
-    categories = tuple(sorted(kept.index.tolist(), key=lambda one: (isinstance(one, str), one)))
+        warnings.warn(
+            f"{where} is left out, as none of its values fills {_FEWEST_ROWS} rows. If it holds times, "
+            "convert it with pandas.to_datetime",
+            stacklevel=2,
+        )
+    categories = tuple(
+        sorted(
+            kept.index.tolist(),
+            key=lambda one: (isinstance(one, str), key(one) if isinstance(one, str) else 0, one),
+        )
+    )
     column = column._with_fields(categories=categories, has_others=len(kept) < len(counts) or not len(kept))
     return column._with_fields(
         start=column.codes[categories.index(kept.index[0])] if categories else column.other_code

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .records import Column, title
-from .text import DATE, TRUTH, composed, key
+from .text import DATE, TRUTH, composed, is_unit, key, without_unit
 
 
 def is_frame(x: Any) -> bool:
@@ -75,12 +75,7 @@ def as_numbers(table: Any, columns: Sequence[Column], unseen: str = "error") -> 
     """The table as an array of these columns, which are found by name where both have names."""
     frame = as_frame(table)
     frame = frame.iloc[:, places_of(columns, list(frame.columns))]
-    units = frame.attrs.get("units", {})
-    for place, (column, name) in enumerate(zip(columns, frame.columns) if units else ()):
-        if column.unit and not column.time and units.get(name, column.unit) != column.unit:
-            raise ValueError(
-                f"{title(columns, place)} was in {column.unit} in training, but is now in {units[name]}"
-            )
+    _check_units(frame, columns)
     is_plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes)
     if is_plain and all(column.categories is None for column in columns):
         return values if (values := frame.to_numpy()).dtype != object else values.astype(float)
@@ -95,11 +90,36 @@ def as_numbers(table: Any, columns: Sequence[Column], unseen: str = "error") -> 
     return np.stack([converted(*pair) for pair in enumerate(columns)], 1)
 
 
+def _check_units(frame: Any, columns: Sequence[Column]) -> None:
+    units = frame.attrs.get("units", {})
+    for place, (column, name) in enumerate(zip(columns, frame.columns)):
+        unit = units.get(name, without_unit(str(name))[1])
+        if not (column.unit and unit) or column.time or unit == column.unit:
+            continue
+        # "M3/H" is only another spelling of "m3/h", but "MW" is a unit of its own beside "mW".
+        if key(unit) != key(column.unit) or is_unit(unit):
+            raise ValueError(
+                f"{title(columns, place)} was in {column.unit} in training, but is now in {unit}"
+            )
+
+
+def as_targets(y: Any, columns: Sequence[Column]) -> Any:
+    """`as_numbers` of a frame. One column can't be out of order, whatever its name, and stays as it is."""
+    if is_frame(y) and len(columns) == 1:
+        _check_units(as_frame(y), columns)
+    return as_numbers(y, columns) if is_frame(y) and len(columns) > 1 and hasattr(y, "columns") else y
+
+
 def places_of(columns: Sequence[Column], labels: Sequence[Any]) -> list[int]:
     """Where each column is among the labels. Letter case counts only where names differ in nothing else."""
     if not all(column.name for column in columns) or list(labels) == list(range(len(labels))):
         if len(labels) != len(columns):
             raise ValueError(f"the model takes {len(columns)} columns, but the data has {len(labels)}")
+        if list(labels) != list(range(len(labels))) and set(labels) == set(range(len(labels))):
+            raise ValueError(
+                f"the columns are numbered {list(labels)[:50]}, but the model's go by position. Sort them "
+                "with .sort_index(axis=1), or pass an array if this order is meant"
+            )
         if not all(
             column.name and column.name.isdecimal() and int(column.name) < len(labels) for column in columns
         ):

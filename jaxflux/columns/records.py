@@ -1,5 +1,6 @@
 """The names, units, ranges and categories that travel with a model or a run."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,16 @@ from ..descriptions import Description
 from .text import without_unit
 
 
+def _slack(code: float) -> float:
+    return abs(code) * 2**-22 if code % 1 else 0.0
+
+
 class Column(Description):
     """A column's name and unit, its range in the training data, and a typical value to `start` from.
 
     A column of text has `categories`, and with `has_others` all other values count as one more. In an array,
-    a category is its position in that list, unless the categories are numbers. A `time` is "zoned" or
-    "local", and in an array is seconds since 1970; or it is a "duration".
+    a category is its position in that list, unless all are numbers that float32 tells apart. A `time` is
+    "zoned" or "local", and in an array is seconds since 1970; or it is a "duration".
 
     >>> jf.Column("flow (m3/h)", "m3/h").label
     'flow'
@@ -36,10 +41,16 @@ class Column(Description):
     def codes(self) -> tuple[float, ...]:
         """The number that stands for each category."""
         categories = self.categories or ()
-        are_numbers = all(
-            isinstance(one, int | float) and abs(one) < 2**24 and one % 1 == 0 for one in categories
-        )
-        return tuple(map(float, categories if are_numbers else range(len(categories))))
+        if all(isinstance(one, int | float) and abs(one) < 2**24 for one in categories):
+            pairs = itertools.pairwise(sorted(categories))
+            if all(b - a > 4 * max(_slack(a), _slack(b)) for a, b in pairs):
+                return tuple(map(float, categories))
+        return tuple(map(float, range(len(categories))))
+
+    @property
+    def slacks(self) -> tuple[float, ...]:
+        """How far a value may be from each code, as 0.1 is another number in float32."""
+        return tuple(map(_slack, self.codes))
 
     @property
     def other_code(self) -> float:

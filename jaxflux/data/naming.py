@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..columns.describing import describe, with_ranges
-from ..columns.matching import as_numbers, is_frame, places_of
+from ..columns.matching import as_targets, is_frame, places_of
 from ..columns.records import Column, Names
 from ..columns.text import composed, key, without_unit
 from ..layers import Layer
@@ -45,10 +45,7 @@ def in_order(model: Layer, names: Names | None, batch: Any) -> tuple[Any, ...]:
         )
         if batch.classes and known.classes and batch.classes != known.classes:
             y = _renumbered(np.asarray(y), batch.classes, known.classes)
-    # One column can't be out of order, whatever it is called.
-    if is_frame(y) and len(known.outputs) > 1 and hasattr(y, "columns"):
-        y = as_numbers(y, known.outputs)
-    return model._by_name(x, names), y, *rest
+    return model._by_name(x, names), as_targets(y, known.outputs), *rest
 
 
 def _picked(array: Any, labels: tuple[str, ...], columns: tuple[Column, ...]) -> Any:

@@ -4,13 +4,13 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection
-from itertools import compress, repeat
+from itertools import compress, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ..columns.text import decimal_marks, is_unit, loose_key
+from ..columns.text import MISSING, decimal_marks, is_unit, loose_key
 from .cells import TableError
 
 # A space stands for any run of spaces and tabs.
@@ -277,6 +277,7 @@ def _header(rows: list[Row], wanted: Collection[str], exact: bool) -> Row:
     ]
     if named:
         return max(named, key=lambda row: len(row.cells) == width if exact else len(row.cells) >= width)
+    rows = _below_a_block(rows, width)
     for row, following in zip(rows, [*rows[1:], None]):
         is_comment = row.is_comment and following and (following.is_comment or not following.has_numbers())
         # A column of row numbers has no name.
@@ -289,6 +290,19 @@ def _header(rows: list[Row], wanted: Collection[str], exact: bool) -> Row:
             "pass header=False if the file has no names, or their line's number as header="
         )
     return row
+
+
+def _below_a_block(rows: list[Row], width: int) -> list[Row]:
+    """The rows from the names on, if an empty line parts these from a block such as `Device,X1`."""
+    numeric = [place for place, cell in enumerate(rows[-1].cells) if decimal_marks(cell)]
+    is_word = lambda cell: cell and not (decimal_marks(cell) or MISSING.fullmatch(cell))
+    for number, (above, row) in enumerate(pairwise(rows), 1):
+        if not any(is_word(above.cells[place]) for place in numeric if place < len(above.cells)):
+            break  # That may be data, which must not be passed over.
+        has_names = len(row.cells) == width and all(map(is_word, row.cells))
+        if has_names and row.line > above.last_line + 1 and not _holds_units(rows[number:]):
+            return rows[number:]
+    return rows
 
 
 def _holds_units(rows: list[Row]) -> bool:

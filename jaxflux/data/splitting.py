@@ -17,8 +17,8 @@ def split(
     `data` is `(x, y)`, any other tuple of arrays with a row a sample, or one array or frame. `test` is the
     test part's share, or as an integer its number of rows. Each class of `y` (integers, text, one column or
     one-hot) gets its share of the test part to within one row. `stratify` may instead be an array of the
-    groups to balance, or False. With `shuffle=False` the rows keep their order, and the test part is the last
-    of them, as measurements over time need.
+    groups to balance, a frame's column by name, or False. With `shuffle=False` the rows keep their order, and
+    the test part is the last of them, as measurements over time need.
 
     >>> x, y = np.zeros((100, 3)), np.array([0] * 90 + [1] * 10)
     >>> (x_train, y_train), (x_test, y_test) = jf.datasets.split((x, y), 0.2, seed=1)
@@ -62,6 +62,10 @@ def _groups(data: Any, stratify: Any, rows: int) -> np.ndarray:
     none = np.zeros(rows, np.intp)
     if stratify is False or stratify is None:
         return none
+    if isinstance(stratify, str):
+        if stratify not in getattr(data, "columns", ()):
+            raise ValueError(f"stratify={stratify!r} must name a column of the frame that is split")
+        stratify = data[stratify]
     if stratify is not True:
         labels = _labels(stratify)
         if labels is None or len(labels) != rows:

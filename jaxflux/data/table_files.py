@@ -12,7 +12,7 @@ import pandas as pd
 from bs4.dammit import UnicodeDammit
 from pandas.io.common import get_handle
 
-from .cells import TableError
+from .cells import TableError, proven_decimal_mark
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _FORMULA = re.compile(rb"[<:]f[ >]")
@@ -38,20 +38,28 @@ def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in _WORKBOOKS
 
 
-def text_of(path: Path, encoding: str | None, sheet: str | int | None, skip: Collection[int]) -> str:
-    """With each line ended by a line feed, and the lines in `skip` emptied. A workbook becomes CSV."""
+def text_of(
+    path: Path, encoding: str | None, sheet: str | int | None, skip: Collection[int], decimal: str | None
+) -> tuple[str, str | None]:
+    """The text, and its decimal mark if that is known. A workbook becomes CSV.
+
+    Each line ends in a line feed, and those in `skip` are emptied.
+    """
     # Python's own errors for a missing file or a folder name the path.
     path.open("rb").close()
     if sheet is not None and not is_workbook(path):
         raise TableError(f"sheet= is for a workbook, whose name ends in one of {_WORKBOOKS}")
-    text = _sheet(path, sheet) if is_workbook(path) else _decoded(_content(path), encoding)
+    if is_workbook(path):
+        text, decimal = _as_csv(_sheet(path, sheet), decimal)
+    else:
+        text = _decoded(_content(path), encoding)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise TableError(f"line {line} holds a NUL character; save a spreadsheet as CSV, or pass encoding=")
     if skip:
         text = "\n".join("" if number in skip else line for number, line in enumerate(text.split("\n"), 1))
-    return text if text.endswith("\n") else text + "\n"
+    return text if text.endswith("\n") else text + "\n", decimal
 
 
 def _content(path: Path) -> bytes:
@@ -66,7 +74,7 @@ def _content(path: Path) -> bytes:
     return content
 
 
-def _sheet(path: Path, sheet: str | int | None) -> str:
+def _sheet(path: Path, sheet: str | int | None) -> pd.DataFrame:
     try:
         options = {"header": None, "dtype": object, "keep_default_na": False, "engine": "calamine"}
         found = pd.read_excel(io.BytesIO(path.read_bytes()), None if sheet is None else [sheet], **options)
@@ -78,11 +86,16 @@ def _sheet(path: Path, sheet: str | int | None) -> str:
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         for name in filled:
             _refuse_bare_formulas(path, name)
+    return next(iter(filled.values()), pd.DataFrame())
+
+
+def _as_csv(cells: pd.DataFrame, decimal: str | None) -> tuple[str, str | None]:
+    """True numbers are written with the decimal mark of those that were typed as text."""
+    decimal = decimal or proven_decimal_mark(cell for cell in cells.to_numpy().flat if isinstance(cell, str))
+    if decimal == ",":
+        cells = cells.map(lambda cell: str(cell).replace(".", ",") if isinstance(cell, float) else cell)
     # A line stays a row of the sheet, so that messages and `skip` count as the spreadsheet does.
-    return "".join(
-        cells.replace(r"[\r\n]+", " ", regex=True).to_csv(header=False, index=False)
-        for cells in filled.values()
-    )
+    return cells.replace(r"[\r\n]+", " ", regex=True).to_csv(header=False, index=False), decimal
 
 
 def _refuse_bare_formulas(path: Path, sheet: str | int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,11 +71,11 @@ def table(
         raise ValueError("classes must be True, or a list of the classes of one target column")
     if not isinstance(skip, Iterable):
         raise ValueError(f"skip is a list of line numbers, such as [2] or range(1, 4), but is {skip!r}")
+    if isinstance(missing, Mapping):
+        raise ValueError("missing is a marker or a list of them, for all columns; a dict isn't taken")
     try:
-        text, wanted = (
-            text_of(resolve(path), encoding, sheet, set(skip)),
-            [name for name in chosen + targets if isinstance(name, str)],
-        )
+        text, decimal = text_of(resolve(path), encoding, sheet, set(skip), decimal)
+        wanted = [name for name in chosen + targets if isinstance(name, str)]
         layout = sheets.read(text, "," if is_workbook(resolve(path)) else separator, header, wanted)
         markers = None if missing is None else _listed(missing)
         return _convert(
@@ -215,7 +215,8 @@ def _decimal_mark(sheet: sheets.Sheet, places: list[int]) -> str:
 
 def _is_filler(column: pd.Series, place: int) -> bool:
     """Whether a column without a name is empty, or counts the rows as pandas and R do. Others are refused."""
-    if column.isna().all() or (column.dtype.kind in "if" and (column.diff().iloc[1:] == 1).all()):
+    is_count = column.dtype.kind in "if" and column.iloc[0] % 1 == 0 and (column.diff().iloc[1:] == 1).all()
+    if is_count or column.isna().all():
         return True
     raise TableError(
         f"the column at position {place} has no name; name it, or choose the columns with features="

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..columns.records import Column
+from ..layers import Ensemble
 from .names import check_distinct, port_names, printable
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step
@@ -44,15 +45,20 @@ def ports_of(
     names, taken = program.names, {*(inputs or ()), *(outputs or ()), *reserved}
     classes = tuple(Column(str(one)) for one in names.classes)
     count = total_size(form.outputs)
-    results = classes if len(classes) == count else names.outputs
+    has_spread = isinstance(program.model, Ensemble) and program.model.spread
+    results = classes if len(classes) * (1 + has_spread) == count else names.outputs
+    if has_spread:
+        results += tuple(Column(c.name and f"{c.label} spread", c.unit) for c in results)
 
     def ports(
         given: Sequence[str] | None, columns: Sequence[Column], count: int, role: str, letter: str
     ) -> list[Port]:
         columns = columns if len(columns) == count else [Column()] * count
         chosen = port_names(given, count, role, letter)
+        labels = [column.label for column in columns]
+        if given is not None and list(given) != labels and sorted(given) == sorted(labels):
+            raise ValueError(f"{role}= renames by position and can't reorder: the model's are {labels}")
         if given is None:
-            labels = [column.label for column in columns]
             labels = (
                 labels
                 if len(set(labels)) == count and columns is not classes

@@ -96,6 +96,20 @@ def _along(xp: Any, values: Any, x: Any) -> Any:
     return xp.broadcast_to(np.asarray(values, x.dtype), x.shape)
 
 
+def _is_each(xp: Any, value: Any, column: Column) -> Any:
+    """For values on a last axis of length 1, whether they are each of the column's codes."""
+    value = xp.broadcast_to(value, (*value.shape[:-1], len(column.codes)))
+    codes, slacks = (_along(xp, numbers, value) for numbers in (column.codes, column.slacks))
+    return abs(value - codes) <= slacks if any(column.slacks) else value == codes
+
+
+def _rounding(x: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """How far a constant column may vary, as 0.1 + 0.2 does from 0.3, in the precision that it came in."""
+    with np.errstate(over="ignore"):
+        is_single = (np.isnan(x) | (x == x.astype(np.float32))).all(0) & (abs(mean) < 2**16)
+    return 2 * abs(mean) * np.where(is_single, np.finfo(np.float32).eps, np.finfo(float).eps)
+
+
 class Standardise(_Fixed):
     """`(x - mean) / scale` on the last axis, or if `inverted`, `x * scale + mean`. It has no parameters.
 
@@ -124,7 +138,7 @@ class Standardise(_Fixed):
         # Squares of raw values could overflow or vanish.
         size = np.abs(deviations).max(0, initial=0)
         scale = size * np.sqrt(abs(_mean((deviations / np.where(size > 0, size, 1)) ** 2, weights)))
-        return cls(mean, scale, columns=columns)
+        return cls(mean, np.where(size > _rounding(x, mean), scale, 0), columns=columns)
 
     def inverse(self) -> Self:
         """The layer that undoes this one, as the end of a model whose targets were standardised."""
@@ -255,16 +269,17 @@ class Encode(_Fixed):
             return  # Not values on the host, or only an example's shape.
         for place, column in enumerate(self.columns):
             if column.categories and not column.has_others:
-                values = x[..., place]
-                for value in values[~np.isin(values, column.codes) & ~np.isnan(values)][:1].tolist():
+                values = x[..., place].astype(float)
+                for value in values[~_is_each(np, values[..., None], column).any(-1) & ~np.isnan(values)][
+                    :1
+                ].tolist():
                     refuse_unseen(title(self.columns, place), value, column, self.unseen)
 
     def _compute(self, xp: Any, x: Any) -> Any:
         parts, first = [], 0
         for place, column in enumerate(self.columns):
             if column.categories is not None:
-                value = xp.broadcast_to(x[..., place : place + 1], (*x.shape[:-1], len(column.codes)))
-                is_one = value == _along(xp, column.codes, value)
+                is_one = _is_each(xp, value := x[..., place : place + 1], column)
                 is_gap = xp.isnan(value) if column.has_others else ~is_one.any(-1, keepdims=True)
                 parts += [x[..., first:place], xp.where(is_gap, np.nan, is_one.astype(x.dtype))]
                 first = place + 1

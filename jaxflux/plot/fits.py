@@ -43,9 +43,11 @@ def residuals(prediction: Any, target: Any, *, over: Any = None, ax: Axes | None
         raise ValueError(
             f"over= needs a value for each of the {len(outputs[0][1])} rows, but has shape {np.shape(over)}"
         )
-    ax = axes_or_new(ax)
+    ax, places = axes_or_new(ax), over
+    if over is not None and any(isinstance(one, str) for one in over):
+        places = [literal(one) if isinstance(one, str) else "(gap)" for one in over]
     for name, found, true in outputs:
-        ax.scatter(found if over is None else over, true - found, s=12, alpha=0.6, label=name)
+        ax.scatter(found if over is None else places, true - found, s=12, alpha=0.6, label=name)
     ax.axhline(0, color="0.3", linewidth=1)
     name = outputs[0][0] if len(outputs) == 1 else ""
     along = f"predicted {name}".strip() if over is None else literal(getattr(over, "name", None) or "")

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxflux as jf
 
-from ..columns.matching import as_frame, by_name, is_frame
+from ..columns.matching import as_frame, as_targets, is_frame
 from ..columns.records import Names
 from ..paths import PathLike
 from ..results import params_of
@@ -64,8 +64,10 @@ class _Estimator(BaseEstimator):
         table, targets = self._table(X, reset=True), self._targets(y)
         weights = _checked_weights(sample_weight, len(targets))
         check_consistent_length(table, targets, weights)
-        start = jf.preprocessing(table, weights, unseen="gap")
         ending = self._ending(y, targets, weights)
+        if not weights.all():
+            table, targets, weights = (a[weights > 0] for a in (table, targets, weights))
+        start = jf.preprocessing(table, weights, unseen="gap")
         scalers = [layer for layer in (start[-1], ending) if isinstance(layer, jf.Standardise)]
         dtype = np.float64 if any(scaler.lost_in_float32(_FINE) for scaler in scalers) else np.float32
         if isinstance(ending, jf.Standardise):
@@ -100,6 +102,7 @@ class _Estimator(BaseEstimator):
     def _table(self, X: Any, reset: bool = False) -> Any:
         if not reset:
             check_is_fitted(self, "model_")
+        X = pd.DataFrame(X) if type(X) is dict else X
         if is_frame(X) and X.ndim == 2 if hasattr(X, "ndim") else is_frame(X):
             if not len(X := as_frame(X)):
                 raise ValueError("the table has no rows")
@@ -250,8 +253,7 @@ class Regressor(RegressorMixin, _Estimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², with several targets matched by name."""
         check_is_fitted(self, "model_")
-        columns = self.model_[2].columns
-        return super().score(X, by_name(y, columns) if len(columns) > 1 else y, sample_weight)
+        return super().score(X, as_targets(y, self.model_[2].columns), sample_weight)
 
     def _names(self) -> Names:
         return Names(self.model_[0][0].columns, self.model_[2].columns, is_flat=self._is_flat)
@@ -322,7 +324,6 @@ def _checked_weights(weights: Any, rows: int) -> np.ndarray:
 
 def _distinct(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
     """Equal rows as one, with their weights added, so that none both trains and validates."""
-    x, y, weights = (a[weights > 0] for a in (x, y, weights))
     rows = np.ascontiguousarray(np.column_stack([x, y]))
     _, firsts, groups = np.unique(
         rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True

@@ -81,3 +81,8 @@ def test_the_parts_go_straight_into_training():
 def test_a_split_in_time_order_tests_on_the_last_rows():
     (x, y), (x_test, y_test) = jf.datasets.split((np.arange(10), np.arange(10) % 2), 0.3, shuffle=False)
     assert (x.tolist(), x_test.tolist(), y_test.tolist()) == (list(range(7)), [7, 8, 9], [1, 0, 1])
+
+
+def test_a_frame_is_balanced_by_a_column_s_name():
+    frame = pd.DataFrame({"c": ["a"] * 90 + ["b"] * 10})
+    assert jf.datasets.split(frame, 0.2, stratify="c")[1]["c"].value_counts().tolist() == [18, 2]

@@ -300,6 +300,26 @@ def test_a_title_as_wide_as_the_table_is_named_as_a_cause(read):
     assert read(text, header=2).to_dict("list") == {"flow": [1, 2], "head": [2, 3.5]}
 
 
+def test_a_block_of_settings_above_two_columns_is_passed_over(read):
+    assert read("Device,X1\nDate,2024\n\na,b\n1,2\n3,4\n").to_dict("list") == {"a": [1, 3], "b": [2, 4]}
+    assert read("a,b\n\nm,kg\n1,2\n3,4\n").to_dict("list") == {"a": [1, 3], "b": [2, 4]}
+    with pytest.raises(ValueError, match="line 4, column 'a': 'c' is not a number"):
+        read("a,b\n1,2\n\nc,d\n3,4\n5,6\n")
+
+
+def test_what_would_be_dropped_or_ignored_is_refused(read):
+    with pytest.raises(ValueError, match="position 0 has no name"):
+        read(",a\n0.5,2\n1.5,4\n")
+    with pytest.raises(ValueError, match="a dict isn't taken"):
+        read("a,b\n-200,1\n", missing={"a": -200})
+
+
+@pytest.mark.parametrize("typed, decimal", [("3,5", None), ("3,5", ","), ("3.5", None), (3.5, ",")])
+def test_a_workbook_s_numbers_don_t_depend_on_a_decimal_mark(typed, decimal, tmp_path):
+    pd.DataFrame({"a": [1, typed], "b": [1.234, 2.345]}).to_excel(path := tmp_path / "t.xlsx", index=False)
+    assert jf.datasets.table(path, decimal=decimal).to_dict("list") == {"a": [1, 3.5], "b": [1.234, 2.345]}
+
+
 def test_gaps_and_their_markers(read):
     text = "a;b;land;y\n1,5;-200,0;NA;1\n;?;;2\nNA;3;?;3\n"
     expected = [[1.5, np.nan], [np.nan, np.nan], [np.nan, 3]]

@@ -10,6 +10,7 @@ from pathlib import Path
 import fmpy
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from exported import SMALL_NETS, STRICT, needs_compiler
 from fmpy.fmi1 import FMICallException
@@ -122,3 +123,21 @@ def test_pyfmi_simulates_both_interfaces(lag, tmp_path):
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     expected = [float(jax.device_get(XOR.outputs[0])[0, 0])] * 2 + [1 - 0.9**10]
     assert json.loads(printed.splitlines()[-1]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_spread_keeps_the_target_s_name_and_names_can_t_reorder(tmp_path):
+    x = pd.DataFrame({"p (bar)": np.arange(9.0), "T (K)": 1.0})
+    y = pd.DataFrame({"head (m)": np.arange(9.0)})
+    runs = jf.train_many(jf.Dense(2, 1), jf.mse, (x, y), jf.Adam(), seeds=2, epochs=3)
+    path = jf.export.to_fmu(*runs.as_one(spread=True), x[:1], tmp_path / "m.fmu", binary=False)
+    ports = [(port.name, port.unit) for port in fmpy.read_model_description(path).modelVariables]
+    assert ports == [("p", "bar"), ("T", "K"), ("head", "m"), ("head spread", "m")]
+    with pytest.raises(ValueError, match="can't reorder"):
+        jf.export.to_fmu(runs.model, runs, x[:1], path, inputs=["T", "p"])
+
+
+def test_a_port_takes_a_category_that_is_a_fraction(tmp_path):
+    encode = jf.Encode.fit(pd.DataFrame({"k": pd.Categorical([0.1, 0.7, 1.0])}))
+    path = jf.export.to_fmu(encode, {}, np.float32([[0.1]]), tmp_path / "m.fmu")
+    result = fmpy.simulate_fmu(path, stop_time=1, start_values={"k": 0.7})
+    assert list(result[-1])[1:] == [0, 1, 0]

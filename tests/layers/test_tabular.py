@@ -96,3 +96,29 @@ def test_a_later_file_may_spell_a_column_otherwise_but_not_change_its_meaning(tm
         encode.transform(read("TRUE,1970-01-02,10,1\n", "mm"))
     with pytest.raises(ValueError, match="'when' held local times"):
         encode.transform(read("TRUE,1970-01-02T00:00+02:00,10,1\n"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_column_that_varies_by_rounding_is_constant(dtype):
+    column = [dtype(0.3), np.nextafter(dtype(0.3), 1)]
+    assert jf.Standardise.fit(np.array([column, [1.7e9, 1.7e9 + 128]], dtype).T).scale == (0, 64)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_categories_that_are_fractions_go_by_value(dtype):
+    frame = pd.DataFrame({"k": pd.Categorical([2.0, 0.1, 1.0])})
+    encode = jf.Encode.fit(frame)
+    for x in frame, frame.to_numpy(dtype):
+        for y in encode({}, x), encode.transform(x):
+            np.testing.assert_array_equal(y, np.eye(3)[[2, 0, 1]])
+
+
+def test_categories_are_in_alphabetical_order_whatever_their_case():
+    encode = jf.Encode.fit(pd.DataFrame({"k": ["open", "Vortex", "closed"]}))
+    assert encode.columns[0].categories == ("closed", "open", "Vortex")
+
+
+def test_numbered_columns_in_another_order_are_refused():
+    frame = pd.DataFrame(np.eye(2))
+    with pytest.raises(ValueError, match=r"numbered \[1, 0\]"):
+        jf.preprocessing(frame)[0].transform(frame[[1, 0]])

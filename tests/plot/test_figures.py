@@ -178,3 +178,8 @@ def test_parity_and_residuals_show_each_output_by_name():
     assert ax.get_legend().get_texts()[0].get_text() == r"head \$: R² 0.5, RMSE 0.577"
     ax = jf.plot.residuals(prediction, target, over=[10, 20, 30], ax=Figure().subplots())
     assert ax.collections[0].get_offsets().tolist() == [[10, 0], [20, 0], [30, -1]]
+
+
+def test_residuals_over_text_with_a_gap():
+    ax = jf.plot.residuals([1, 2, 4], [1, 2, 3], over=pd.Series(["a", None, "a"]))
+    assert ax.collections[0].get_offsets().tolist() == [[0, 0], [1, 0], [0, -1]]

@@ -94,3 +94,10 @@ def test_names_units_and_ranges_reach_each_export(run, tmp_path):
         for one in onnx.load(jf.export.to_onnx(*arguments, tmp_path / "net.onnx")).metadata_props
     }
     assert [(one["name"], one["unit"]) for one in notes["outputs"]] == [("head", "m"), ("int", None)]
+
+
+def test_letter_case_can_make_another_unit():
+    scaler = jf.Standardise.fit(pd.DataFrame({"P (mW)": [1.0, 3.0]}))
+    assert scaler.transform(pd.DataFrame({"p (mW)": [3.0]})).tolist() == [[1]]
+    with pytest.raises(ValueError, match="was in mW in training, but is now in MW"):
+        scaler.transform(pd.DataFrame({"P (MW)": [3.0]}))
