@@ -21,6 +21,7 @@ def main(
     frameworks: tuple[str, ...] = tuple(FRAMEWORKS),
     sweep_draws: int = 0,
     seed: int = 0,
+    rounds: int = 1,
     device: Literal["cpu", "gpu", "tpu"] = "cpu",
     out: Path = Path("results/peers"),
 ) -> None:
@@ -31,6 +32,7 @@ def main(
         frameworks: The libraries to time.
         sweep_draws: In place of the named jobs, draw so many models from each family.
         seed: Where the sweep's sizes come from.
+        rounds: How often the libraries take turns at each job. The median of each figure counts.
         device: Where every library runs.
         out: The folder for the results.
     """
@@ -45,7 +47,7 @@ def main(
     results = []
     out.mkdir(parents=True, exist_ok=True)
     for names in groups:
-        for framework in frameworks:
+        for framework in frameworks * rounds:
             print(f"{framework}: {names[0] if len(names) == 1 else 'the sweep'}", file=sys.stderr, flush=True)
             environment = FRAMEWORKS[framework].environment
             results += in_new_process(measure, device, framework, names, device, **environment)

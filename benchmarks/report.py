@@ -2,7 +2,6 @@
 
 import statistics
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -26,10 +25,10 @@ def markdown(table: pd.DataFrame) -> str:
 
 
 def _pivot(results: list[Result], figure: str) -> pd.DataFrame:
-    table: dict[str, dict[str, Any]] = {}
-    for result in results:
-        table.setdefault(result["framework"], {})[result["job"]] = result.get(figure)
-    return pd.DataFrame(table, dtype=float).rename_axis("job")
+    """A row for each job and a column for each library, with the median of the rounds."""
+    table = pd.DataFrame(results).reindex(columns=["job", "framework", figure]).astype({figure: float})
+    medians = table.groupby(["job", "framework"])[figure].median().unstack()
+    return medians.loc[table["job"].unique(), table["framework"].unique()].rename_axis(columns=None)
 
 
 def speed_ups(warm: pd.DataFrame, peers: list[str] | None = None) -> pd.Series:
@@ -42,8 +41,15 @@ def stray_losses(results: list[Result]) -> list[str]:
     """Where a library ends far from the others, which would mean that it did other work."""
     after, before = _pivot(results, "loss"), _pivot(results, "loss_before").median(axis=1)
     distance = after.sub(after.median(axis=1), axis=0).abs().div(before, axis=0)
-    ran = [(r["job"], r["framework"]) for r in results if "loss" in r]
+    ran = dict.fromkeys((r["job"], r["framework"]) for r in results if "loss" in r)
     return [f"{job} in {name}" for job, name in ran if not distance.at[job, name] <= _LOSS_SPREAD]
+
+
+def _beside_pytorch(title: str, table: pd.DataFrame) -> list[str]:
+    parts = [f"{title}\n", markdown(table)]
+    if {"jaxflux", "pytorch"} <= set(table) and len(ratios := (table["jaxflux"] / table["pytorch"]).dropna()):
+        parts.append(f"Geometric mean of ours / PyTorch's: {statistics.geometric_mean(ratios):.2f}\n")
+    return parts
 
 
 def tables(machine: Result, results: list[Result], *, details: bool) -> str:
@@ -62,8 +68,8 @@ def tables(machine: Result, results: list[Result], *, details: bool) -> str:
         if len(ratios := headline[name].dropna()):
             parts.append(f"Geometric mean of {name}: {statistics.geometric_mean(ratios):.2f}\n")
     if details:
-        parts += ["Seconds to the end of the first epoch\n", markdown(_pivot(results, "cold"))]
-        parts += ["Peak memory of the process, MB\n", markdown(_pivot(results, "peak_bytes") / 1e6)]
+        parts += _beside_pytorch("Seconds to the end of the first epoch", _pivot(results, "cold"))
+        parts += _beside_pytorch("Peak memory of the process, MB", _pivot(results, "peak_bytes") / 1e6)
     else:
         parts += ["".join(f"- {name}: `{find(name).about}`\n" for name in warm.index)]
     parts += ["Share of the matrix product's rate, %\n", markdown(share)]

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 import jaxflux as jf
+from jaxflux.arrays import is_key
 
 CLASSIFIER = jf.Chain(jf.Dense(3, 5, jf.tanh), jf.Dense(5, 2))
 STATEFUL = jf.Chain(jf.Dense(3, 6), jf.BatchNorm(6, jf.relu), jf.Dropout(0.25), jf.Dense(6, 2))
@@ -56,7 +57,8 @@ def assert_close(actual, expected, tolerance=2e-5):
 
 
 def assert_identical(actual, expected):
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    plain = lambda tree: jax.tree.map(lambda a: jax.random.key_data(a) if is_key(a) else a, tree)
+    jax.tree.map(np.testing.assert_array_equal, plain(actual), plain(expected))
 
 
 def assert_same_run(actual, expected):

@@ -50,15 +50,19 @@ def jit_plainly(run: Run, platform: str) -> Run:
     return jax.jit(run, compiler_options=_usable(_SOUND if platform == "cpu" else {}, platform))
 
 
-def jit_program(run: Run, traced: Any, platform: str, devices: int, *, threads: bool = True) -> Run:
-    """`run`, which evaluates the program `traced`, compiled with the settings that suit it."""
-    if devices > 1 or platform != "cpu":
+def jit_program(
+    run: Run, traced: Any, platform: str, devices: int, donates: bool = False, *, threads: bool = True
+) -> Run:
+    """`run`, which evaluates the program `traced`, compiled with the settings that suit it.
+
+    If it `donates`, its outputs may take over the memory of its second list of arrays.
+    """
+    jit = functools.partial(jax.jit, run, donate_argnums=(1,) * donates)
+    if devices > 1:
+        return jit_plainly(run, platform)
+    if platform != "cpu":
         is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
-        return (
-            jax.jit(run, compiler_options=_usable(_CUDA, platform))
-            if is_cuda and devices == 1
-            else jit_plainly(run, platform)
-        )
+        return jit(compiler_options=_usable(_CUDA if is_cuda else {}, platform))
     work = work_of(graph_of(traced))
     # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.
     options = _usable(
@@ -78,9 +82,7 @@ def jit_program(run: Run, traced: Any, platform: str, devices: int, *, threads: 
     if jax.__version_info__ < (0, 12):
         # These versions drop barriers before they fuse.
         skipped.append("cse_barrier_expander")
-    return jax.jit(
-        run, compiler_options=options | _usable({"xla_disable_hlo_passes": ",".join(skipped)}, platform)
-    )
+    return jit(compiler_options=options | _usable({"xla_disable_hlo_passes": ",".join(skipped)}, platform))
 
 
 def _usable(options: dict[str, Any], platform: str) -> dict[str, Any]:

@@ -116,9 +116,9 @@ class Placement(Description, builtin=True):
         with tuned_for_cpu(tuned and self.is_one_cpu):
             return jax.make_jaxpr(replicated, return_shape=True)(*args)
 
-    def compile(self, run: Run, traced: Any, tuned: bool) -> Run:
+    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Run:
         return (
-            jit_program(run, traced, self.platform, max(1, len(self.ids)))
+            jit_program(run, traced, self.platform, max(1, len(self.ids)), donates)
             if tuned
             else jit_plainly(run, self.platform)
         )

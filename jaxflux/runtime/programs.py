@@ -40,7 +40,8 @@ class Program(NamedTuple):
     def __call__(self, *args: Any) -> Any:
         if self.outputs is None:
             return self.compiled(*jax.tree.map(jnp.asarray, args))
-        return jax.tree.unflatten(self.outputs, self.compiled(self.captured, jax.tree.leaves(args)))
+        first, others = jax.tree.leaves(args[0]), jax.tree.leaves(args[1:])
+        return jax.tree.unflatten(self.outputs, self.compiled([*self.captured, *others], first))
 
 
 _cache: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
@@ -48,22 +49,31 @@ _lock = threading.Lock()
 
 
 def program(
-    function: Callable[..., Any], args: tuple[Any, ...], placement: Placement, tuned: bool
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    placement: Placement,
+    tuned: bool,
+    donates: bool = False,
 ) -> Program:
-    """The compiled form of `function`, for arguments shaped like `args`. Under `disable_jit`, itself."""
+    """The compiled form of `function`, for arguments shaped like `args`. Under `disable_jit`, itself.
+
+    If it `donates`, a call uses up its first argument.
+    """
     if is_jit_disabled():
         return Program(function, [], None, Pace())
     key: Hashable = None
     if known_by_value := is_builtin(function):
-        modes = tuned, jax.enable_x64.value, jax.default_matmul_precision.value
+        modes = tuned, donates, jax.enable_x64.value, jax.default_matmul_precision.value
         key = function, placement, signature(args), modes
     if key is None or (entry := _recall(key)) is None:
         traced, shapes = placement.trace(function, args, tuned)
         captured, structure = placement.put(snapshot(list(traced.consts))), jax.tree.structure(shapes)
-        key, jaxpr = key or (_fingerprint(traced.jaxpr), placement, tuned), traced.jaxpr
+        jaxpr, split = traced.jaxpr, len(jax.tree.leaves(args[0]))
+        key = key or (_fingerprint(jaxpr), split, placement, tuned, donates)
         known = _recall(key)
-        run = lambda constants, arguments: jax.core.eval_jaxpr(jaxpr, constants, *arguments)
-        compiled = known.compiled if known else placement.compile(run, traced, tuned)
+        count = len(captured)
+        run = lambda kept, first: jax.core.eval_jaxpr(jaxpr, kept[:count], *first, *kept[count:])
+        compiled = known.compiled if known else placement.compile(run, traced, tuned, donates)
         entry = Program(compiled, captured, structure, known.pace if known else Pace())
         # A user's captured arrays may be large, so the cache doesn't keep them alive.
         _remember(key, entry if known_by_value else entry._replace(captured=[]))

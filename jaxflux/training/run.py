@@ -17,6 +17,7 @@ from .continuing import marks_of, resume, to_cursor
 from .divergence import divergence_error
 from .feeds.batches import Batches
 from .feeds.sources import Stretch
+from .in_place import copied, overwrites_for, signals_deferred
 from .job import Job
 from .loop.compiled import NO_FAULT, VALIDATION_LOSS
 from .loop.history import History
@@ -24,7 +25,7 @@ from .loop.progress import ProgressBar
 from .step import TrainState
 
 _SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 0.7
-# A dispatch takes fresh memory for the state and the activations, which costs as much as a few steps.
+# A dispatch takes fresh memory for the activations, which costs as much as a few steps.
 _WORTH_A_DISPATCH = 64
 # A stretch may grow only so much, as the one before may have held no validation.
 _GROWTH = 8
@@ -68,6 +69,10 @@ class Runner:
             val_loss = lambda best: self.placement.fetch(self._scores(self.placement.put(best)))["val_loss"]
             state, position = resume(fresh, earlier, job, self.marks, val_loss)
             self.at = _Progress(self.placement.put(state), int(earlier.epoch), int(earlier.step), position)
+        # No dispatch overwrites the spare state. So many more may overwrite the one in `at`.
+        self._spare, self._overwrites_left = self.at, 0
+        self._overwrites = overwrites_for(job, self.at.state)
+        self._donates = self._overwrites > 0
         no_epochs = np.empty((0, *np.shape(job.seed)), job.figures.abstract()["loss"].dtype)
         self._history = History(earlier.history if earlier else {"loss": no_epochs})
         self._first_epoch = self.at.epoch
@@ -75,7 +80,7 @@ class Runner:
 
     def current_run(self) -> Run:
         state, epoch, step, position, _ = self.at
-        earlier = self._earlier
+        earlier, self._overwrites_left = self._earlier, 0
         if earlier and earlier.best_params is not None and (epoch, step) == (earlier.epoch, earlier.step):
             # Nothing has been learnt that could take the place of its best parameters.
             return earlier
@@ -136,7 +141,7 @@ class Runner:
 
     def _run_stretch(self, stretch: Stretch) -> None:
         batches, first, end = stretch
-        batches = self.placement.adopt(batches)
+        batches, self._overwrites_left = self.placement.adopt(batches), 0
         while first < end and not self.at.stopped:
             pace = self._dispatcher(batches).pace
             steps = min(pace.steps, end - first)
@@ -145,7 +150,12 @@ class Runner:
             steps = self.placement.agree(steps)
             before, started = self.at, time.perf_counter()
             if fault := self._advance(batches, first, steps):
-                raise self._divergence(fault, batches, first, steps)
+                # From the spare state the same steps come again, now with a copy at each dispatch.
+                self._overwrites, self._overwrites_left = 1, 0
+                if self.at is before:
+                    raise self._divergence(fault, batches, first, steps)
+                first -= before.step - self.at.step
+                continue
             taken = self.at.step - before.step
             rate = taken / (time.perf_counter() - started)
             affordable = min(
@@ -157,20 +167,37 @@ class Runner:
 
     def _dispatcher(self, batches: Batches) -> Program:
         args = self.at.state, batches, self._batch, np.zeros(3, np.int32)
-        return self._program(self.job.functions.advance, args, signature(batches))
+        return self._program(self.job.functions.advance, args, signature(batches), self._donates)
 
-    def _program(self, function: Any, args: tuple[Any, ...], variant: Any = None) -> Program:
+    def _program(
+        self, function: Any, args: tuple[Any, ...], variant: Any = None, donates: bool = False
+    ) -> Program:
         if (key := (id(function), variant)) not in self._programs:
             with jax.debug_nans(False):
-                self._programs[key] = program(function, args, self.placement, self.job.plan.tuned)
+                self._programs[key] = program(function, args, self.placement, self.job.plan.tuned, donates)
         return self._programs[key]
 
     def _call(self, function: Any, *args: Any) -> Any:
         return _unwatched(self._program(function, args), *args)
 
     def _advance(self, batches: Batches, first: int, steps: int) -> int:
-        """Takes up to `steps` steps, and keeps them if all stays finite. Gives the fault otherwise."""
-        state, epoch, step, position, _ = self.at
+        """Takes up to `steps` steps. After a fault, which it gives, the run is back at the spare state."""
+        if not self._overwrites_left:
+            self._spare, self._overwrites_left = self.at, max(0, self._overwrites - 1)
+            state = copied(self.at.state) if self._donates else self.at.state
+            return self._dispatch(state, batches, first, steps)
+        self._overwrites_left -= 1
+        with signals_deferred():
+            before = self.at
+            try:
+                return self._dispatch(before.state, batches, first, steps)
+            finally:
+                if self.at is before:
+                    self.at = self._spare
+
+    def _dispatch(self, state: TrainState, batches: Batches, first: int, steps: int) -> int:
+        """Keeps the steps if all stays finite. Gives the fault otherwise."""
+        _, epoch, step, position, _ = self.at
         stretch = np.array([step, first, first + steps]).astype(np.int32)
         state, *report = _unwatched(self._dispatcher(batches), state, batches, self._batch, stretch)
         records, status = self.placement.fetch(report)
@@ -200,6 +227,7 @@ class Runner:
         }
         if names - self._nan_metrics and "val_loss" not in names:
             self._nan_metrics |= names
+            self._overwrites_left = 0
             self._scores_on_host(self.at.state.params)
 
     def _divergence(self, fault: int, batches: Batches, first: int, steps: int) -> DivergenceError:

@@ -71,7 +71,8 @@ def test_the_report_names_ratios_strays_and_missing_peers(monkeypatch, tmp_path)
     figures = {"job": "xor", "cold": 1, "peak_bytes": 1e6, "flops": 1e9, "loss_before": 1}
     results = [
         figures | {"framework": name, "warm": warm, "loss": loss}
-        for name, warm, loss in [("jaxflux", 2, 0.1), ("pytorch", 5, 0.12), ("linen", 8, 0.9)]
+        for name, warms, loss in [("jaxflux", [9, 2, 1], 0.1), ("pytorch", [5], 0.12), ("linen", [8, 8], 0.9)]
+        for warm in warms
     ] + measuring.measure("equinox", ["xor"], "cpu")
     machine = {"device": "a CPU", "matrix_rate": 1e9, "versions": {}}
     text = report.tables(machine, results, details=True)

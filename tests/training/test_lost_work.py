@@ -2,11 +2,15 @@
 
 import dataclasses
 import os
+import signal
 
+import optax
 import pytest
 from training_kit import LINE, X, Y, assert_identical, assert_same_run
 
 import jaxflux as jf
+from jaxflux.runtime.plan import Plan, planned
+from jaxflux.training import run as host
 
 
 def fit(start=None, **options):
@@ -95,3 +99,69 @@ def test_a_damaged_byte_is_refused_or_changes_nothing(tmp_path):
             assert model == LINE
             assert_identical(loaded, run)
     assert refused > len(whole) / 4
+
+
+@pytest.fixture
+def in_place(monkeypatch):
+    """Every state counts as large, and each dispatch takes one step. Gives a way to train."""
+    monkeypatch.setattr(host, "overwrites_for", lambda job, state: 5)
+    monkeypatch.setattr(host, "_MOST_SECONDS_BETWEEN_LOOKS", 0)
+    copies, model = [], jf.Chain(jf.Dense(X.shape[1], 900), jf.Dense(900, Y.shape[1]))
+    monkeypatch.setattr(host, "copied", lambda state, copied=host.copied: copies.append(1) or copied(state))
+    start, data = model.init(0), jf.DataLoader((X, Y), 12, shuffle=True)
+
+    def train(optimizer, *, start=start, copying=False, **options):
+        with planned(Plan(tuned=True, packed=True)), monkeypatch.context() as patch:
+            if copying:
+                patch.setattr(host, "overwrites_for", lambda job, state: 0)
+            return jf.train(model, start, jf.mse, data, optimizer, **options)
+
+    train.copies = copies
+    return train
+
+
+def test_a_large_state_is_seldom_copied_and_no_run_that_was_handed_out_is_overwritten(in_place):
+    noisy = optax.noisy_sgd(1e-3, key=0)
+    run = in_place(noisy, epochs=6)
+    assert len(in_place.copies) == -(-run.step // 5)
+    assert_same_run(run, in_place(noisy, epochs=6, copying=True))
+    seen = []
+    in_place(noisy, epochs=6, callbacks=seen.append)
+    assert_same_run(seen[1], in_place(noisy, epochs=2, copying=True))
+
+
+@pytest.mark.parametrize("rate", [1.5, 3, 30])
+def test_a_divergence_in_place_gives_the_last_finite_state(in_place, rate):
+    errors = []
+    for copying in False, True:
+        with pytest.raises(jf.DivergenceError) as caught:
+            in_place(jf.Descent(rate), epochs=99, copying=copying)
+        errors.append(caught.value)
+    assert str(errors[0]) == str(errors[1]) and errors[0].run.step > 1
+    assert_same_run(errors[0].run, errors[1].run)
+
+
+@pytest.mark.parametrize("trouble, steps", [("Ctrl-C", 8), ("no memory", 5)])
+def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
+    in_place, monkeypatch, request, trouble, steps
+):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    call, dispatches = host._unwatched, []
+
+    def troubled(program, *args):
+        outputs = call(program, *args)
+        dispatches.extend(args[:1] if len(args) == 4 else ())
+        if len(dispatches) == 8:
+            assert args[0].params[0]["weight"].is_deleted()
+            if trouble != "Ctrl-C":
+                raise MemoryError
+            signal.raise_signal(signal.SIGINT)
+        return outputs
+
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, MemoryError)) as caught:
+        patch.setattr(host, "_unwatched", troubled)
+        in_place(jf.Adam(), epochs=9)
+    run = caught.value.run
+    assert run.step == steps
+    assert_same_run(in_place(jf.Adam(), start=run, epochs=1), in_place(jf.Adam(), epochs=run.epoch + 1))

@@ -93,11 +93,11 @@ class Cores(Placement, builtin=True):
         with tuned_for_cpu(tuned, threads=1):
             return make(*shapes)
 
-    def compile(self, run: Run, traced: Any, tuned: bool) -> Run:
+    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Run:
         if len(self.ids) > 1:
             whole, mesh = PartitionSpec(), self._sharding(AXIS).mesh
             run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        return jit_program(run, traced, "cpu", 1, threads=False)
+        return jit_program(run, traced, "cpu", 1, donates, threads=False)
 
 
 def _through_host(put: Callable[[Tree], Tree], tree: Tree) -> Tree:

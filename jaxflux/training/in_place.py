@@ -1,0 +1,44 @@
+"""Letting the compiled loop overwrite a large state, with a spare one to go back to."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ..arrays import Tree, byte_size
+from .job import Job
+
+# A smaller state is copied at each dispatch, which then costs next to nothing.
+_LARGE_BYTES = 2**24
+_DISPATCHES_A_COPY = 16
+
+
+def overwrites_for(job: Job, state: Tree) -> int:
+    """How many dispatches in a row may work on one copy of the state; 0 if none overwrites its input."""
+    is_worth = job.plan.tuned and len(job.placement.ids) < 2 and byte_size(state) > _LARGE_BYTES
+    return _DISPATCHES_A_COPY if is_worth else 0
+
+
+def copied(state: Tree) -> Tree:
+    return jax.device_put(state, may_alias=False)
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait for the block to end, as there is no whole state until then."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers: dict[int, Any] = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
+    waiting: list[tuple[int, Any]] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda *arguments: waiting.append(arguments))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in waiting:
+            handlers[number](number, frame)
