@@ -18,8 +18,9 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 # The bits of a float32's fraction, from which JAX makes a uniform number.
 _FRACTION = 23
-# NumPy draws so many numbers at a time, which stay in the cache. Past the second count, compiling pays.
-_AT_A_TIME, _MOST_ON_HOST = 2**15, 2**22
+# NumPy draws so many numbers at a time, which stay in the cache. Past the second count, many cores are
+# faster.
+_AT_A_TIME, _MOST_ON_HOST = 2**15, 2**24
 
 
 def _is_threefry(key: jax.Array) -> bool:

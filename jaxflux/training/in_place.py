@@ -22,6 +22,11 @@ def overwrites_for(job: Job, state: Tree) -> int:
     return _DISPATCHES_A_COPY if is_worth else 0
 
 
+def are_apart(a: Tree, b: Tree) -> bool:
+    """A program may hand back an array that it was given, where it has changed nothing."""
+    return set(map(id, jax.tree.leaves(a))).isdisjoint(map(id, jax.tree.leaves(b)))
+
+
 def copied(state: Tree) -> Tree:
     return jax.device_put(state, may_alias=False)
 

@@ -17,7 +17,7 @@ from .continuing import marks_of, resume, to_cursor
 from .divergence import divergence_error
 from .feeds.batches import Batches
 from .feeds.sources import Stretch
-from .in_place import copied, overwrites_for, signals_deferred
+from .in_place import are_apart, copied, overwrites_for, signals_deferred
 from .job import Job
 from .loop.compiled import NO_FAULT, VALIDATION_LOSS
 from .loop.history import History
@@ -63,16 +63,18 @@ class Runner:
         self._nan_metrics: set[str] = set()
         # A program takes NumPy's arrays to the default device faster by itself.
         start = self.placement.put(job.start(params)) if self.placement.ids else job.start(params)
-        self.at = _Progress(self._call(job.functions.begin, start), 0, 0, 0)
+        # It gives a state that no dispatch has overwritten. The first one can simply be made again.
+        begin = self._program(job.functions.begin, (start,))
+        self._spare = lambda: _Progress(_unwatched(begin, start), 0, 0, 0)
+        self.at = self._spare()
         if earlier is not None:
             fresh = self.placement.local(self.at.state)
             val_loss = lambda best: self.placement.fetch(self._scores(self.placement.put(best)))["val_loss"]
             state, position = resume(fresh, earlier, job, self.marks, val_loss)
             self.at = _Progress(self.placement.put(state), int(earlier.epoch), int(earlier.step), position)
-        # No dispatch overwrites the spare state. So many more may overwrite the one in `at`.
-        self._spare, self._overwrites_left = self.at, 0
-        self._overwrites = overwrites_for(job, self.at.state)
+        self._overwrites, self._overwrites_left = overwrites_for(job, self.at.state), 0
         self._donates = self._overwrites > 0
+        self._is_fresh = self._donates and earlier is None and are_apart(start, self.at.state)
         no_epochs = np.empty((0, *np.shape(job.seed)), job.figures.abstract()["loss"].dtype)
         self._history = History(earlier.history if earlier else {"loss": no_epochs})
         self._first_epoch = self.at.epoch
@@ -80,7 +82,7 @@ class Runner:
 
     def current_run(self) -> Run:
         state, epoch, step, position, _ = self.at
-        earlier, self._overwrites_left = self._earlier, 0
+        earlier, self._overwrites_left, self._is_fresh = self._earlier, 0, False
         if earlier and earlier.best_params is not None and (epoch, step) == (earlier.epoch, earlier.step):
             # Nothing has been learnt that could take the place of its best parameters.
             return earlier
@@ -182,18 +184,18 @@ class Runner:
 
     def _advance(self, batches: Batches, first: int, steps: int) -> int:
         """Takes up to `steps` steps. After a fault, which it gives, the run is back at the spare state."""
-        if not self._overwrites_left:
-            self._spare, self._overwrites_left = self.at, max(0, self._overwrites - 1)
-            state = copied(self.at.state) if self._donates else self.at.state
-            return self._dispatch(state, batches, first, steps)
-        self._overwrites_left -= 1
-        with signals_deferred():
-            before = self.at
+        before, state = self.at, self.at.state
+        has_spare_behind = self._overwrites_left > 0
+        self._overwrites_left = max(0, (self._overwrites_left or self._overwrites) - 1)
+        if not (has_spare_behind or self._is_fresh):
+            self._spare, state = lambda: before, copied(state) if self._donates else state
+        self._is_fresh = False
+        with signals_deferred() if has_spare_behind else contextlib.nullcontext():
             try:
-                return self._dispatch(before.state, batches, first, steps)
+                return self._dispatch(state, batches, first, steps)
             finally:
                 if self.at is before:
-                    self.at = self._spare
+                    self.at = self._spare()
 
     def _dispatch(self, state: TrainState, batches: Batches, first: int, steps: int) -> int:
         """Keeps the steps if all stays finite. Gives the fault otherwise."""

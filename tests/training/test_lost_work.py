@@ -123,7 +123,7 @@ def in_place(monkeypatch):
 def test_a_large_state_is_seldom_copied_and_no_run_that_was_handed_out_is_overwritten(in_place):
     noisy = optax.noisy_sgd(1e-3, key=0)
     run = in_place(noisy, epochs=6)
-    assert len(in_place.copies) == -(-run.step // 5)
+    assert len(in_place.copies) == (run.step - 1) // 5
     assert_same_run(run, in_place(noisy, epochs=6, copying=True))
     seen = []
     in_place(noisy, epochs=6, callbacks=seen.append)
@@ -141,9 +141,11 @@ def test_a_divergence_in_place_gives_the_last_finite_state(in_place, rate):
     assert_same_run(errors[0].run, errors[1].run)
 
 
-@pytest.mark.parametrize("trouble, steps", [("Ctrl-C", 8), ("no memory", 5)])
+@pytest.mark.parametrize(
+    "trouble, at, steps", [("Ctrl-C", 1, 0), ("Ctrl-C", 8, 8), ("no memory", 3, 0), ("no memory", 8, 5)]
+)
 def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
-    in_place, monkeypatch, request, trouble, steps
+    in_place, monkeypatch, request, trouble, at, steps
 ):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
@@ -152,7 +154,7 @@ def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
     def troubled(program, *args):
         outputs = call(program, *args)
         dispatches.extend(args[:1] if len(args) == 4 else ())
-        if len(dispatches) == 8:
+        if len(args) == 4 and len(dispatches) == at:
             assert args[0].params[0]["weight"].is_deleted()
             if trouble != "Ctrl-C":
                 raise MemoryError
