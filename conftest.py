@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+import zlib
 from pathlib import Path
 
 import hypothesis
@@ -23,13 +24,15 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", choices=["even", "odd"], help="half of each test's cases, counted from 0")
+    parser.addoption("--cases", choices=["even", "odd"], help="half of the tests, and of each one's cases")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.option.cases:
         numbers, wanted = collections.defaultdict(itertools.count), config.option.cases == "odd"
-        items[:] = [item for item in items if next(numbers[item.nodeid.partition("[")[0]]) % 2 == wanted]
+        # Each test starts on a side that its name decides, so those with a single case are shared too.
+        side = lambda name: (zlib.adler32(name.encode()) + next(numbers[name])) % 2
+        items[:] = [item for item in items if side(item.nodeid.partition("[")[0]) == wanted]
 
 
 @pytest.fixture(autouse=True)
