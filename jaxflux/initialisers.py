@@ -53,11 +53,18 @@ def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
         if min(sizes, default=0) < 0:
             raise ValueError(f"{draw.__name__}: the shape {sizes} has a negative size")
+        settings = {name: _plain_number(value) for name, value in settings.items()}
         # Compiled even under `disable_jit`, so that a seed gives the same bits there.
         with jax.disable_jit(False):
             return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)
 
     return initialiser
+
+
+def _plain_number(value: Any) -> Any:
+    """A scalar of NumPy or JAX as Python's, so that a scale isn't computed in a narrow type."""
+    is_scalar = getattr(value, "shape", None) == () and not isinstance(value, jax.core.Tracer)
+    return value.item() if is_scalar else value
 
 
 def _fans(shape: Shape) -> tuple[int, int]:

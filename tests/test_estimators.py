@@ -111,3 +111,10 @@ def test_rows_without_weight_bring_no_category_and_a_target_keeps_its_unit():
     np.testing.assert_array_equal(fit.predict(x[1:]), without.predict(x[1:].to_dict("list")))
     with pytest.raises(ValueError, match="was in m in training, but is now in ft"):
         fit.score(x[1:], y[1:].rename("head (ft)"))
+
+
+def test_idle_inputs_cost_little_with_few_rows():
+    x = np.random.default_rng(0).uniform(-1, 1, (600, 20))
+    y = np.sin(2 * x[:, 0]) + x[:, 0] * x[:, 1] + x[:, 1]
+    assert Regressor().fit(x[:100], y[:100]).score(x[100:], y[100:]) > 0.99
+    np.testing.assert_allclose(Regressor().fit(x[:100], np.full(100, 7.0)).predict(x[100:]), 7)

@@ -1,6 +1,7 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -101,3 +102,9 @@ def test_the_numbers_are_those_of_jax_traced_or_not(shape):
     traced, expected = jax.jit(lambda key: (jf.rand32(key, shape), jax.random.uniform(key, shape)))(key)
     np.testing.assert_array_equal(traced, expected, strict=True)
     np.testing.assert_array_equal(jf.rand32(key, shape), expected, strict=True)
+
+
+@pytest.mark.parametrize("init", [jf.glorot_uniform, jf.kaiming_normal])
+def test_the_type_of_a_gain_changes_nothing(init):
+    for gain in np.float16(2), jnp.bfloat16(2):
+        np.testing.assert_array_equal(init(0, (7, 13), gain=gain), init(0, (7, 13), gain=2.0))

@@ -88,7 +88,7 @@ class _Estimator(BaseEstimator):
         if not isinstance(self.members, int | np.integer) or self.members < 1:
             raise ValueError(f"members must be a whole number of at least 1, but is {self.members!r}")
         loss, data = jf.mse if is_regression else jf.logitcrossentropy, (x, y, weights / weights.mean())
-        runs = [_run(recipe, loss, data, seed) for seed in range(first_seed, first_seed + self.members)]
+        runs = [_refined(recipe, loss, data, seed) for seed in range(first_seed, first_seed + self.members)]
         self.history_, self.n_iter_ = runs[0].history, runs[0].epoch
         params = tuple(map(params_of, runs))
         return (recipe.net, params[0]) if len(runs) == 1 else (jf.Ensemble(recipe.net, len(runs)), params)
@@ -329,6 +329,17 @@ def _distinct(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.nda
         rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True
     )
     return x[firsts], y[firsts], np.bincount(groups, weights)
+
+
+def _refined(recipe: Recipe, loss: Any, data: tuple[np.ndarray, ...], seed: int) -> jf.Run:
+    """To scale an input down is to raise the penalty on its weights, so each refit drops more idle ones."""
+    (x, *others), run = data, _run(recipe, loss, data, seed)
+    for _ in range(recipe.refits):
+        use = np.linalg.norm(run.params[0]["weight"], axis=1)
+        scales = (use / (use.max() or 1)).astype(x.dtype)
+        run = _run(recipe, loss, (x * scales, *others), seed)
+        run.params[0]["weight"] = np.asarray(run.params[0]["weight"]) * scales[:, None]
+    return run
 
 
 def _run(recipe: Recipe, loss: Any, data: tuple[np.ndarray, ...], seed: int) -> jf.Run:

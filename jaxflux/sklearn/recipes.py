@@ -12,17 +12,23 @@ _MOST_VALUES, _MOST_WEIGHTS = 8192, 500
 _WIDTHS = 32, 24, 20, 16, 12, 10, 8
 # With fewer rows, none can be spared to judge by, and a penalty holds the net back in their place.
 _FEWEST_TO_VALIDATE = 2000
+# Up to so many rows, a net can't tell idle inputs from the others in one fit.
+_MOST_TO_REFIT, _REFITS = 1024, 2
 _STEPS, _MOST_STEPS = 3000, 300_000
 
 
 class Recipe(NamedTuple):
-    """`batch_size` None is all rows. `options` are those of `jf.train`; `patience` needs validation."""
+    """`batch_size` None is all rows. `options` are those of `jf.train`; `patience` needs validation.
+
+    The net is fitted again so many times, as `refits` says, with the inputs that it used least scaled down.
+    """
 
     net: Any
     optimizer: Any
     epochs: int
     batch_size: int | None
     options: dict[str, Any]
+    refits: int = 0
 
 
 def rounded_up(rows: int, digits: int = 4) -> int:
@@ -61,7 +67,8 @@ def recipe_for(rows: int, inputs: int, outputs: int, is_regression: bool, given:
             if net is None
             else net
         )
-        recipe = Recipe(net, optimizer, 200, None, {"tolerance": 1e-3})
+        refits = _REFITS * (given["optimizer"] is None and inputs > 1 and rows <= _MOST_TO_REFIT)
+        recipe = Recipe(net, optimizer, 200, None, {"tolerance": 1e-3}, refits)
     else:
         activation = jf.swish if is_regression else jf.relu
         net = (

@@ -1,11 +1,7 @@
-"""Saving a run as it goes, and when it is told to end."""
+"""Saving a run as it goes."""
 
-import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +9,6 @@ import numpy as np
 from .. import saving
 from ..paths import PathLike, resolve
 from ..results import Run
-
-
-class Terminated(SystemExit):
-    """SIGTERM, as an exception, so that the run is saved on the way out."""
 
 
 class Checkpoint:
@@ -50,26 +42,3 @@ def _leads_to(saved: Any, run: Run) -> bool:
         return False
     losses = [np.asarray(one.history.get("loss", ()), np.float32) for one in (saved, run)]
     return np.array_equal(losses[0], losses[1][: len(losses[0])], equal_nan=True)
-
-
-@contextlib.contextmanager
-def sigterm_as_exception() -> Iterator[None]:
-    """Raises `Terminated` on SIGTERM, and passes the signal on once the block has been left."""
-    previous = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or previous is signal.SIG_IGN:
-        yield
-        return
-
-    def terminate(number: int, _: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise Terminated(128 + number)
-
-    signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    except Terminated:
-        if callable(previous):
-            previous(signal.SIGTERM, None)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)

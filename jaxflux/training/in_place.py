@@ -1,11 +1,5 @@
 """Letting the compiled loop overwrite a large state, with a spare one to go back to."""
 
-import contextlib
-import signal
-import threading
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 
 from ..arrays import Tree, byte_size
@@ -29,21 +23,3 @@ def are_apart(a: Tree, b: Tree) -> bool:
 
 def copied(state: Tree) -> Tree:
     return jax.device_put(state, may_alias=False)
-
-
-@contextlib.contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait for the block to end, as there is no whole state until then."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
-    handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
-    waiting: list[tuple[int, Any]] = []
-    try:
-        for number in handlers:
-            signal.signal(number, lambda *arguments: waiting.append(arguments))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number, frame in waiting:
-            handlers[number](number, frame)

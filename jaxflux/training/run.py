@@ -12,16 +12,17 @@ from ..arrays import Tree, signature
 from ..results import STOP, DivergenceError, Run
 from ..runtime.programs import Program, program
 from .callbacks import is_due
-from .checkpoints import Checkpoint, sigterm_as_exception
+from .checkpoints import Checkpoint
 from .continuing import marks_of, resume, to_cursor
 from .divergence import divergence_error
 from .feeds.batches import Batches
 from .feeds.sources import Stretch
-from .in_place import are_apart, copied, overwrites_for, signals_deferred
+from .in_place import are_apart, copied, overwrites_for
 from .job import Job
 from .loop.compiled import NO_FAULT, VALIDATION_LOSS
 from .loop.history import History
 from .loop.progress import ProgressBar
+from .signals import signals_deferred, sigterm_as_exception
 from .step import TrainState
 
 _SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 0.7
@@ -115,7 +116,12 @@ class Runner:
                 self._save()
                 return self.current_run()
             except BaseException as error:
-                self._rescue(error)
+                try:
+                    with signals_deferred():
+                        self._rescue(error)
+                except BaseException as second:
+                    attach(second, self.current_run())
+                    raise
                 raise
             finally:
                 self._bar.close()
@@ -190,6 +196,7 @@ class Runner:
         if not (has_spare_behind or self._is_fresh):
             self._spare, state = lambda: before, copied(state) if self._donates else state
         self._is_fresh = False
+        # Until an overwriting dispatch has ended, there is no whole state but the spare one.
         with signals_deferred() if has_spare_behind else contextlib.nullcontext():
             try:
                 return self._dispatch(state, batches, first, steps)

@@ -102,6 +102,14 @@ def test_a_damaged_byte_is_refused_or_changes_nothing(tmp_path):
 
 
 @pytest.fixture
+def ctrl_c():
+    # A shell's background job starts with the signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
 def in_place(monkeypatch):
     """Every state counts as large, and each dispatch takes one step. Gives a way to train."""
     monkeypatch.setattr(host, "overwrites_for", lambda job, state: 5)
@@ -145,10 +153,8 @@ def test_a_divergence_in_place_gives_the_last_finite_state(in_place, rate):
     "trouble, at, steps", [("Ctrl-C", 1, 0), ("Ctrl-C", 8, 8), ("no memory", 3, 0), ("no memory", 8, 5)]
 )
 def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
-    in_place, monkeypatch, request, trouble, at, steps
+    in_place, monkeypatch, ctrl_c, trouble, at, steps
 ):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     call, dispatches = host._unwatched, []
 
     def troubled(program, *args):
@@ -158,7 +164,7 @@ def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
             assert args[0].params[0]["weight"].is_deleted()
             if trouble != "Ctrl-C":
                 raise MemoryError
-            signal.raise_signal(signal.SIGINT)
+            ctrl_c()
         return outputs
 
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, MemoryError)) as caught:
@@ -167,3 +173,16 @@ def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
     run = caught.value.run
     assert run.step == steps
     assert_same_run(in_place(jf.Adam(), start=run, epochs=1), in_place(jf.Adam(), epochs=run.epoch + 1))
+
+
+def test_a_second_ctrl_c_waits_for_the_checkpoint(ctrl_c, monkeypatch, tmp_path):
+    save = host.Checkpoint.save
+
+    def interrupt(run):
+        if run.epoch == 3:
+            monkeypatch.setattr(host.Checkpoint, "save", lambda *args: ctrl_c() or save(*args))
+            ctrl_c()
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(epochs=9, callbacks=interrupt, checkpoint=tmp_path / "run")
+    assert caught.value.run.epoch == jf.load(tmp_path / "run")[1].epoch == 3
