@@ -40,6 +40,16 @@ def _names_in_examples(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, optax=optax, jf=jf)
 
 
+@pytest.fixture(autouse=True)
+def _same_draws_in_any_order(request):
+    """A test leaves its module's random generators as it found them."""
+    values = vars(request.module).values() if isinstance(request.node, pytest.Function) else ()
+    states = [(one, one.bit_generator.state) for one in values if isinstance(one, np.random.Generator)]
+    yield
+    for generator, state in states:
+        generator.bit_generator.state = state
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """`real_data("mnist")` gives that folder under $JAXFLUX_DATA, or skips the test."""

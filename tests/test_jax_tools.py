@@ -115,7 +115,7 @@ def test_training_goes_on_without_what_jax_has_removed():
         sys.modules["jax.experimental.xla_metadata"] = None
         jit = jax.jit
         renamed = lambda options: options and {name.replace("cpu", "gone"): v for name, v in options.items()}
-        jax.jit = lambda f, compiler_options=None: jit(f, compiler_options=renamed(compiler_options))
+        jax.jit = lambda f, **k: jit(f, **k | {"compiler_options": renamed(k.get("compiler_options"))})
         for cores in 0, 2:
             with planned(Plan(tuned=True, packed=True, cores=cores)):
                 run = jf.train(CLASSIFIER, CLASSIFIER.init(0), jf.mse, (X, Y), jf.Descent(), epochs=3)
