@@ -118,3 +118,9 @@ def test_idle_inputs_cost_little_with_few_rows():
     y = np.sin(2 * x[:, 0]) + x[:, 0] * x[:, 1] + x[:, 1]
     assert Regressor().fit(x[:100], y[:100]).score(x[100:], y[100:]) > 0.99
     np.testing.assert_allclose(Regressor().fit(x[:100], np.full(100, 7.0)).predict(x[100:]), 7)
+
+
+def test_the_best_weights_of_a_refit_take_raw_inputs():
+    x = np.random.default_rng(0).uniform(-1, 1, (400, 3))
+    y = np.sin(3 * x[:, 0]) + 0.3 * x[:, 1] + 0.05 * np.random.default_rng(1).normal(size=400)
+    assert Regressor(patience=5).fit(x[:200], y[:200]).score(x[200:], y[200:]) > 0.98

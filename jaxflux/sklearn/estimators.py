@@ -335,10 +335,11 @@ def _refined(recipe: Recipe, loss: Any, data: tuple[np.ndarray, ...], seed: int)
     """To scale an input down is to raise the penalty on its weights, so each refit drops more idle ones."""
     (x, *others), run = data, _run(recipe, loss, data, seed)
     for _ in range(recipe.refits):
-        use = np.linalg.norm(run.params[0]["weight"], axis=1)
+        use = np.linalg.norm(params_of(run)[0]["weight"], axis=1)
         scales = (use / (use.max() or 1)).astype(x.dtype)
         run = _run(recipe, loss, (x * scales, *others), seed)
-        run.params[0]["weight"] = np.asarray(run.params[0]["weight"]) * scales[:, None]
+        first = params_of(run)[0]
+        first["weight"] = np.asarray(first["weight"]) * scales[:, None]
     return run
 
 
