@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+import signal
 import zlib
 from pathlib import Path
 
@@ -61,3 +62,11 @@ def real_data():
         return Path(root).resolve() / name
 
     return folder
+
+
+@pytest.fixture
+def ctrl_c():
+    # A shell's background job starts with the signal ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)

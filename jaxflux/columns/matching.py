@@ -93,8 +93,10 @@ def as_numbers(table: Any, columns: Sequence[Column], unseen: str = "error") -> 
 def _check_units(frame: Any, columns: Sequence[Column]) -> None:
     units = frame.attrs.get("units", {})
     for place, (column, name) in enumerate(zip(columns, frame.columns)):
+        if not column.unit or column.time:
+            continue
         unit = units.get(name, without_unit(str(name))[1])
-        if not (column.unit and unit) or column.time or unit == column.unit:
+        if not unit or unit == column.unit:
             continue
         # "M3/H" is only another spelling of "m3/h", but "MW" is a unit of its own beside "mW".
         if key(unit) != key(column.unit) or is_unit(unit):

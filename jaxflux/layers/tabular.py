@@ -270,9 +270,8 @@ class Encode(_Fixed):
         for place, column in enumerate(self.columns):
             if column.categories and not column.has_others:
                 values = x[..., place].astype(float)
-                for value in values[~_is_each(np, values[..., None], column).any(-1) & ~np.isnan(values)][
-                    :1
-                ].tolist():
+                is_known = _is_each(np, values[..., None], column).any(-1) | np.isnan(values)
+                for value in values[~is_known][:1].tolist():
                     refuse_unseen(title(self.columns, place), value, column, self.unseen)
 
     def _compute(self, xp: Any, x: Any) -> Any:

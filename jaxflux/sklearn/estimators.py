@@ -19,11 +19,11 @@ from ..columns.matching import as_frame, as_targets, is_frame
 from ..columns.records import Names
 from ..paths import PathLike
 from ..results import params_of
-from .recipes import Recipe, recipe_for, rounded_up
+from .fitting import distinct_rows, follow
+from .recipes import recipe_for, rounded_up
 
 # Past this ratio of a column's mean to its spread, the model computes in float64.
 _FINE = 500
-_VALIDATION_SHARE, _MOST_VALIDATED = 0.1, 20_000
 _BY_SUFFIX = {".fmu": "fmu", ".c": "c", ".jl": "julia", ".onnx": "onnx"}
 
 
@@ -73,7 +73,9 @@ class _Estimator(BaseEstimator):
         if isinstance(ending, jf.Standardise):
             targets = ending.inverse().transform(targets).astype(dtype)
         with _allowing(dtype):
-            net, params = self._train(*_distinct(_transform(start, table).astype(dtype), targets, weights))
+            net, params = self._train(
+                *distinct_rows(_transform(start, table).astype(dtype), targets, weights)
+            )
         self.model_, self.params_ = (
             jf.Chain(start, net, ending),
             (({}, {}, {}), jax.tree.map(np.array, params), {}),
@@ -88,7 +90,7 @@ class _Estimator(BaseEstimator):
         if not isinstance(self.members, int | np.integer) or self.members < 1:
             raise ValueError(f"members must be a whole number of at least 1, but is {self.members!r}")
         loss, data = jf.mse if is_regression else jf.logitcrossentropy, (x, y, weights / weights.mean())
-        runs = [_refined(recipe, loss, data, seed) for seed in range(first_seed, first_seed + self.members)]
+        runs = [follow(recipe, loss, data, seed) for seed in range(first_seed, first_seed + self.members)]
         self.history_, self.n_iter_ = runs[0].history, runs[0].epoch
         params = tuple(map(params_of, runs))
         return (recipe.net, params[0]) if len(runs) == 1 else (jf.Ensemble(recipe.net, len(runs)), params)
@@ -320,42 +322,3 @@ def _checked_weights(weights: Any, rows: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("sample_weight must hold at least one weight that isn't zero")
     return weights
-
-
-def _distinct(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Equal rows as one, with their weights added, so that none both trains and validates."""
-    rows = np.ascontiguousarray(np.column_stack([x, y]))
-    _, firsts, groups = np.unique(
-        rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True
-    )
-    return x[firsts], y[firsts], np.bincount(groups, weights)
-
-
-def _refined(recipe: Recipe, loss: Any, data: tuple[np.ndarray, ...], seed: int) -> jf.Run:
-    """To scale an input down is to raise the penalty on its weights, so each refit drops more idle ones."""
-    (x, *others), run = data, _run(recipe, loss, data, seed)
-    for _ in range(recipe.refits):
-        use = np.linalg.norm(params_of(run)[0]["weight"], axis=1)
-        scales = (use / (use.max() or 1)).astype(x.dtype)
-        run = _run(recipe, loss, (x * scales, *others), seed)
-        first = params_of(run)[0]
-        first["weight"] = np.asarray(first["weight"]) * scales[:, None]
-    return run
-
-
-def _run(recipe: Recipe, loss: Any, data: tuple[np.ndarray, ...], seed: int) -> jf.Run:
-    options, rows = dict(recipe.options), rounded_up(len(data[0]))
-    if "patience" in options:
-        held_out = min(int(_VALIDATION_SHARE * rows), _MOST_VALIDATED, len(data[0]) // 2)
-        data, options["validation"] = jf.datasets.split(data, held_out, seed=seed, stratify=data[1].ndim == 1)
-        rows -= held_out
-    # Rows without weight fill the data up to its rounded size.
-    spare = np.arange(rows - len(data[0])) % len(data[0])
-    x, y, weights = (np.concatenate([a, a[spare] * factor]) for a, factor in zip(data, (1, 1, 0)))
-    batches: Any = x, y, weights
-    if recipe.batch_size:
-        batches = jf.DataLoader(batches, recipe.batch_size, shuffle=True)
-    params = (jf.f64 if x.dtype == np.float64 else jf.f32)(recipe.net.init(seed, x))
-    return jf.train(
-        recipe.net, params, loss, batches, recipe.optimizer, epochs=recipe.epochs, seed=seed, **options
-    )

@@ -64,8 +64,8 @@ class Runner:
         self._nan_metrics: set[str] = set()
         # A program takes NumPy's arrays to the default device faster by itself.
         start = self.placement.put(job.start(params)) if self.placement.ids else job.start(params)
-        # It gives a state that no dispatch has overwritten. The first one can simply be made again.
         begin = self._program(job.functions.begin, (start,))
+        # `_spare()` gives a state that no dispatch has overwritten. The first one is simply made again.
         self._spare = lambda: _Progress(_unwatched(begin, start), 0, 0, 0)
         self.at = self._spare()
         if earlier is not None:

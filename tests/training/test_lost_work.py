@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import signal
 
 import optax
 import pytest
@@ -99,14 +98,6 @@ def test_a_damaged_byte_is_refused_or_changes_nothing(tmp_path):
             assert model == LINE
             assert_identical(loaded, run)
     assert refused > len(whole) / 4
-
-
-@pytest.fixture
-def ctrl_c():
-    # A shell's background job starts with the signal ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

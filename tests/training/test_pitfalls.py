@@ -2,7 +2,6 @@
 
 import _thread
 import functools
-import signal
 import threading
 
 import jax
@@ -275,10 +274,7 @@ def test_an_exhausted_iterator():
     assert fit((X, Y) for _ in range(2)).step == 2
 
 
-def test_ctrl_c_keeps_the_progress(request):
-    # A shell's background job starts with the signal ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+def test_ctrl_c_keeps_the_progress(ctrl_c):
     x, _, y = problem(100_000)
     loader = jf.DataLoader((x, y), 1, shuffle=True)
     interrupt = jf.throttle(lambda run: threading.Timer(0.2, _thread.interrupt_main).start(), 1e9)

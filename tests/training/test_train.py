@@ -215,55 +215,6 @@ def test_a_frozen_batchnorm_uses_its_statistics():
     assert_close(run.history["loss"][0], jf.mse(model(params, X + 5), Y))
 
 
-def test_sample_weights_equal_repeated_rows():
-    weights = np.arange(40) % 3
-    repeated = (X.repeat(weights, 0), Y.repeat(weights, 0))
-    holes = np.where(weights[:, None] == 0, np.nan, Y)
-    run = jf.train(
-        LINE,
-        LINE.init(0),
-        jf.mse,
-        (X, holes, weights),
-        jf.Descent(),
-        epochs=3,
-        validation=(X, Y, weights),
-        metrics=[jf.mae],
-    )
-    expected = plain_loop(LINE, LINE.init(0), jf.mse, [repeated] * 3, optax.sgd(0.1))[0]
-    assert_close(run.params, expected)
-    assert_close(run.history["val_mae"][-1], jf.mae(LINE(expected, repeated[0]), repeated[1]))
-
-
-@pytest.mark.parametrize(
-    ("model", "loss", "y"),
-    [
-        (LINE, jf.logitcrossentropy, CLASSES),
-        (LINE, jf.logitcrossentropy, Y),
-        (jf.Dense(3, 1), jf.logitbinarycrossentropy, Y[:, 1:]),
-    ],
-)
-def test_class_weights_equal_repeated_rows(model, loss, y):
-    repeats = np.array([1, 3])[CLASSES]
-    run = jf.train(model, model.init(0), loss, (X, y), jf.Descent(), epochs=3, class_weights={1: 3})
-    batch = (X.repeat(repeats, 0), y.repeat(repeats, 0))
-    assert_close(run.params, plain_loop(model, model.init(0), loss, [batch] * 3, optax.sgd(0.1))[0])
-
-
-@pytest.mark.parametrize("targets", [np.asarray, lambda classes: np.eye(2, dtype=int)[classes]])
-def test_balanced_classes_weigh_the_same(targets):
-    classes = (np.arange(40) < 4).astype(int)
-    run = jf.train(
-        LINE,
-        LINE.init(0),
-        jf.logitcrossentropy,
-        (0 * X, targets(classes)),
-        jf.Descent(),
-        epochs=3,
-        class_weights="balanced",
-    )
-    assert_close(run.params["bias"], np.zeros(2))
-
-
 @pytest.mark.parametrize(
     "loss", [jf.mse, functools.partial(jf.mse, agg=jnp.sum), lambda a, b: jnp.sqrt(jnp.mean((a - b) ** 2))]
 )
