@@ -4,16 +4,17 @@ import os
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from ..arrays import Tree
 from ..layers.calling import placeholder
 from ..layers.nesting import Place, as_layer
 from ..layers.padded import without_lengths
-from .flux_graph import Step, arrays_in, signals, take_apart
-from .flux_layout import IMAGE, LAYOUTS, SEQUENCE, Facts, find_layouts, find_orders
-from .flux_weights import Arrangement, layer_params
+from .assembly import are_equal, assembled, params_by_place
+from .flux_graph import arrays_in, take_apart
+from .flux_layout import find_layouts, find_orders
+from .flux_weights import layer_params
+from .orders import IMAGE, SEQUENCE, Facts, check_layout
+from .steps import Step, signals
 
 
 def params_from_flux(model: Any, state: Tree, example: Any, *, layout: str | None = None) -> Tree:
@@ -31,8 +32,7 @@ def params_from_flux(model: Any, state: Tree, example: Any, *, layout: str | Non
     >>> jf.interop.params_from_flux(jf.Dense(2, 1), state, np.zeros((1, 2)))["weight"].tolist()
     [[1.0], [2.0]]
     """
-    if layout not in (None, *LAYOUTS):
-        raise ValueError(f"layout must be one of {LAYOUTS}, but is {layout!r}")
+    check_layout(layout)
     if isinstance(state, str | os.PathLike):
         raise TypeError("the state must be a tree: read the file with jf.interop.read_flux_state(path)")
     model = as_layer(model)
@@ -45,17 +45,12 @@ def params_from_flux(model: Any, state: Tree, example: Any, *, layout: str | Non
     arrays = [signal for step in steps for signal in step.inputs + step.outputs]
     if layout is None and any(len(s.shape) == 3 and layouts.get(s) is None for s in arrays):
         other = _by_place(steps, layouts, SEQUENCE, IMAGE)
-        if step := next((s for s in steps if not _equal(found[s.place], other[s.place])), None):
+        if step := next((s for s in steps if not are_equal(found[s.place], other[s.place])), None):
             raise step.refusal(
                 "depends on whether an array (N, a, b) was (a, b, N) in Flux, or (b, a, N): "
                 "pass layout='image' for the first, or layout='sequence' for the second"
             )
-    is_double = any(array.dtype == np.float64 for array in arrays_in(state))
-    dtype = jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
-    by_path = {
-        (*place, *_keys(path)): a for place in found for path, a in jax.tree.leaves_with_path(found[place])
-    }
-    return jax.tree.map_with_path(lambda path, _: jnp.asarray(by_path[_keys(path)].astype(dtype)), shapes)
+    return assembled(found, shapes, arrays_in(state))
 
 
 def _by_place(steps: list[Step], layouts: Facts, with_three_axes: str, with_more: str) -> dict[Place, Tree]:
@@ -64,21 +59,4 @@ def _by_place(steps: list[Step], layouts: Facts, with_three_axes: str, with_more
     def layout_of(signal: Any) -> str:
         return layouts.get(signal, with_three_axes if len(signal.shape) == 3 else with_more)
 
-    orders = find_orders(steps, layout_of)
-    found: dict[Place, Tree] = {}
-    for step in steps:
-        arrangement = Arrangement(
-            layout_of(step.inputs[0]), list(map(orders.get, step.inputs)), orders.get(step.outputs[0])
-        )
-        params = layer_params(step, arrangement)
-        if not _equal(found.setdefault(step.place, params), params):
-            raise step.refusal("gets inputs whose features are in different orders, from flatten")
-    return found
-
-
-def _equal(a: Tree, b: Tree) -> bool:
-    return jax.tree.all(jax.tree.map(lambda a, b: np.array_equal(a, b, equal_nan=True), a, b))
-
-
-def _keys(path: tuple[Any, ...]) -> Place:
-    return tuple(entry.key if hasattr(entry, "key") else entry.idx for entry in path)
+    return params_by_place(steps, find_orders(steps, layout_of), layout_of, layer_params)

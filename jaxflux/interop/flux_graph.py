@@ -1,6 +1,5 @@
 """A model taken apart: a step for each call of a layer, with its share of the Flux state and its arrays."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,42 +9,8 @@ import numpy as np
 from ..arrays import Tree
 from ..layers import Chain, Layer, Maxout, PairwiseFusion, Parallel, SkipConnection, add
 from ..layers.calling import output_example
-from ..layers.nesting import Function, Place, label
-from ..layers.sizes import describe_place
-
-
-@dataclasses.dataclass(eq=False)
-class Signal:
-    """An array that passes from one layer to another."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-
-
-@dataclasses.dataclass(eq=False)
-class Step:
-    layer: Layer
-    place: Place
-    state: Tree
-    params: Tree  # Only the shapes, as `init` gives them.
-    x: Tree = None
-    y: Tree = None
-
-    @property
-    def inputs(self) -> list[Signal]:
-        return jax.tree.leaves(self.x)
-
-    @property
-    def outputs(self) -> list[Signal]:
-        return jax.tree.leaves(self.y)
-
-    def refusal(self, problem: str) -> ValueError:
-        place = f" at {describe_place(self.place)}" if self.place else ""
-        return ValueError(f"{label(self.layer)}{place} {problem}")
-
-
-def signals(arrays: Tree) -> Tree:
-    return jax.tree.map(lambda array: Signal(array.shape, array.dtype), arrays)
+from ..layers.nesting import Function, label
+from .steps import Step, signals
 
 
 def take_apart(step: Step, steps: list[Step]) -> Tree:

@@ -1,8 +1,7 @@
 """How each array inside a model corresponds to Flux's.
 
-Its *layout* is "image", where our `(N, d1, d2, C)` is Flux's `(d1, d2, C, N)`, or "sequence", where all
-axes are reversed. The layers that make and read it tell which. A batch of vectors also has an *order*:
-our feature `i` is Flux's `order[i]`, which differs from `i` after flattening an image.
+In the layout "image" our `(N, d1, d2, C)` is Flux's `(d1, d2, C, N)`, and in "sequence" all axes are
+reversed. The layers that make and read an array tell which it has.
 """
 
 import math
@@ -16,46 +15,18 @@ import numpy as np
 from .. import layers
 from ..layers.dense import OverLastAxes
 from ..layers.nesting import Function
-from .flux_graph import Signal, Step
-
-IMAGE, SEQUENCE = LAYOUTS = ("image", "sequence")
-
-_ON_IMAGES = (
-    *(layers.Conv, layers.CrossCor, layers.DepthwiseConv, layers.ConvTranspose),
-    *(layers.MaxPool, layers.AdaptiveMaxPool, layers.GlobalMaxPool, layers.Upsample, layers.PixelShuffle),
-    *(layers.MeanPool, layers.AdaptiveMeanPool, layers.GlobalMeanPool),
-    *(layers.BatchNorm, layers.InstanceNorm, layers.GroupNorm),
+from .orders import (
+    DROPOUTS,
+    IMAGE,
+    LAYOUTS,
+    ON_IMAGES,
+    SEQUENCE,
+    Facts,
+    in_their_order,
+    order_concatenation,
+    order_layer,
 )
-_KEEP_POSITIONS = (OverLastAxes, layers.BatchNorm, layers.Dropout, layers.AlphaDropout)
-
-
-class Facts:
-    """A value for each signal, found from constraints. Tied signals share theirs."""
-
-    def __init__(self) -> None:
-        self._parents: dict[Signal, Signal] = {}
-        self._values: dict[Signal, Any] = {}
-
-    def get(self, signal: Signal, default: Any = None) -> Any:
-        return self._values.get(self._root(signal), default)
-
-    def settle(self, signal: Signal, value: Any) -> bool:
-        """Gives the signal this value, unless it has another."""
-        return np.array_equal(self._values.setdefault(self._root(signal), value), value)
-
-    def tie(self, a: Signal, b: Signal) -> bool:
-        """Makes two signals share their value, unless they differ."""
-        a, b = self._root(a), self._root(b)
-        if a in self._values and not self.settle(b, self._values[a]):
-            return False
-        if a is not b:
-            self._parents[a] = b
-        return True
-
-    def _root(self, signal: Signal) -> Signal:
-        while signal in self._parents:
-            signal = self._parents[signal]
-        return signal
+from .steps import Signal, Step
 
 
 def unwrapped(step: Step) -> tuple[layers.Layer, Any]:
@@ -100,10 +71,10 @@ def find_layouts(steps: list[Step]) -> Facts:
 def _layout_taken(step: Step) -> str | None:
     """The layout that a layer reads and gives, or None if it takes either."""
     layer, state = unwrapped(step)
-    if isinstance(layer, layers.Dropout | layers.AlphaDropout):
+    if isinstance(layer, DROPOUTS):
         return None
     if not isinstance(layer, OverLastAxes):
-        return IMAGE if isinstance(layer, _ON_IMAGES) else SEQUENCE
+        return IMAGE if isinstance(layer, ON_IMAGES) else SEQUENCE
     if not isinstance(state, dict):
         return None
     shape, rank = step.inputs[0].shape, len(layer.shape)
@@ -127,7 +98,7 @@ def find_orders(steps: list[Step], layout_of: Callable[[Signal], str]) -> Facts:
             deep = max(step.inputs + step.outputs, key=lambda signal: len(signal.shape))
             fits = _order_reshape(step, orders, layout_of(deep))
         else:
-            fits = _order_function(step, orders) if _is_opaque(step) else _order_layer(step, orders)
+            fits = _order_function(step, orders) if _is_opaque(step) else order_layer(step, orders)
         if not fits:
             raise step.refusal(
                 "can't do what Flux's does: it depends on the order of the features, and flatten orders "
@@ -138,20 +109,6 @@ def find_orders(steps: list[Step], layout_of: Callable[[Signal], str]) -> Facts:
 
 def _vectors(arrays: list[Signal]) -> list[Signal]:
     return [signal for signal in arrays if 1 <= len(signal.shape) <= 2]
-
-
-def _in_flux_order(arrays: list[Signal], orders: Facts) -> bool:
-    return all(orders.settle(signal, np.arange(signal.shape[-1])) for signal in _vectors(arrays))
-
-
-def _order_layer(step: Step, orders: Facts) -> bool:
-    layer, _ = unwrapped(step)
-    if isinstance(layer, layers.Dense | layers.Bilinear):
-        return True  # Their weights can take and give any order.
-    if isinstance(layer, _KEEP_POSITIONS):
-        return orders.tie(step.inputs[0], step.outputs[0])
-    takes_any_order = isinstance(step.params, dict) and "input_weight" in step.params
-    return _in_flux_order(step.inputs[takes_any_order:] + step.outputs, orders)
 
 
 def _changes_rank(step: Step) -> bool:
@@ -187,7 +144,7 @@ def _order_function(step: Step, orders: Facts) -> bool:
     """Finds how a function treats order, by running it on random features, and on the same shuffled."""
     vectors = [signal for signal in _vectors(step.inputs) if jnp.issubdtype(signal.dtype, jnp.floating)]
     if len(vectors) != len(step.inputs) or not vectors:
-        return _in_flux_order(step.inputs + step.outputs, orders)
+        return in_their_order(step.inputs + step.outputs, orders)
     random = np.random.default_rng(0)
     values = {s: random.uniform(0.1, 1, (*np.minimum(s.shape[:-1], 2), s.shape[-1])) for s in vectors}
     width = max(signal.shape[-1] for signal in vectors)
@@ -206,17 +163,14 @@ def _order_function(step: Step, orders: Facts) -> bool:
         if passed_on := [signal for signal in vectors if same(y, values[signal])]:
             return orders.tie(passed_on[0], output)
         if parts := _joined(np.asarray(y), values):
-            starts = np.cumsum([0, *(part.shape[-1] for part in parts)])
-            for part in parts:
-                orders.settle(part, np.arange(part.shape[-1]))
-            return orders.settle(output, np.concatenate([orders.get(p) + at for p, at in zip(parts, starts)]))
+            return order_concatenation(parts, output, orders)
         if output.shape[-1:] == (width,) and same(y[..., cycle], y_shuffled):
             tied, others = [*widest, output], [s for s in vectors if s not in widest]
         elif same(y, y_shuffled):
             tied, others = widest, [output, *(s for s in vectors if s not in widest)]
         else:
             tied, others = [], [output, *vectors]
-        return all(orders.tie(signal, widest[0]) for signal in tied) and _in_flux_order(others, orders)
+        return all(orders.tie(signal, widest[0]) for signal in tied) and in_their_order(others, orders)
 
     return all(map(fits, step.outputs, run(slice(None)), run(cycle)))
 

@@ -1,6 +1,7 @@
 """One layer's part of a `Flux.state`, under our names and with our axes."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,10 +11,12 @@ from .. import layers
 from ..arrays import Tree
 from ..layers.dense import OverLastAxes
 from ..layers.windows import padding
-from .flux_graph import Step, arrays_in, describe
+from .assembly import Arrangement, dense_params
+from .flux_graph import arrays_in, describe
 from .flux_layout import sample_axes
+from .orders import CHANNEL_NORMS, CONVOLUTIONS, ordered
+from .steps import Step
 
-_CONVOLUTIONS = (layers.Conv, layers.CrossCor, layers.DepthwiseConv, layers.ConvTranspose)
 _CELLS = (layers.RNNCell, layers.LSTMCell, layers.GRUCell, layers.GRUv3Cell)
 _CELL_FIELDS = {"input_weight": "Wi", "hidden_weight": "Wh", "candidate_weight": "Wh_h̃"}
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
@@ -27,15 +30,6 @@ _SETTINGS = {
     "nheads": "nheads",
     "factor": "r",
 }
-
-
-@dataclasses.dataclass
-class Arrangement:
-    """How a layer's input and output correspond to Flux's. An order of None is Flux's own."""
-
-    layout: str
-    input_orders: list[np.ndarray | None]
-    output_order: np.ndarray | None
 
 
 def layer_params(step: Step, arrangement: Arrangement) -> Tree:
@@ -70,29 +64,24 @@ def _translate(step: Step, arrangement: Arrangement) -> Tree:
         return _dense(step, orders, arrangement.output_order)
     if isinstance(layer, layers.Embedding | layers.EmbeddingBag):
         return {"weight": _array(step, "weight", step.params["weight"].shape[::-1]).T}
-    if isinstance(layer, _CONVOLUTIONS):
+    if isinstance(layer, CONVOLUTIONS):
         return {name: _array(step, name, like.shape) for name, like in step.params.items()}
     if isinstance(layer, _CELLS):
         fields = _CELL_FIELDS | {"bias": "bias" if isinstance(layer, _CELLS[:2]) else "b"}
         params = {name: _array(step, fields[name], like.shape[::-1]).T for name, like in step.params.items()}
-        return params | {"input_weight": _ordered(params["input_weight"], first, 0)}
+        return params | {"input_weight": ordered(params["input_weight"], first, 0)}
     if isinstance(layer, OverLastAxes):
         scale = inside(layer, "diag", step.params) if isinstance(layer, layers.LayerNorm) else step
-        return {name: _ordered(_per_position(scale, name, arrangement.layout), first) for name in step.params}
-    if isinstance(layer, layers.BatchNorm | layers.InstanceNorm | layers.GroupNorm):
+        return {name: ordered(_per_position(scale, name, arrangement.layout), first) for name in step.params}
+    if isinstance(layer, CHANNEL_NORMS):
         fields = {"scale": "γ", "bias": "β", "mean": "μ", "variance": "σ²"}
-        per_channel = lambda path, like: _ordered(_array(step, fields[path[-1].key], like.shape), first)
+        per_channel = lambda path, like: ordered(_array(step, fields[path[-1].key], like.shape), first)
         return jax.tree.map_with_path(per_channel, step.params)
     raise step.refusal("is no layer of Flux's, so there is no telling which axes its arrays have")
 
 
 def _dense(step: Step, input_orders: list[Any], output_order: Any) -> Tree:
-    *inputs, out = step.params["weight"].shape
-    weight = np.moveaxis(_array(step, "weight", (out, *inputs)), 0, -1)
-    for axis, order in enumerate([*input_orders, output_order]):
-        weight = _ordered(weight, order, axis)
-    bias = {"bias": _ordered(_array(step, "bias", (out,)), output_order)} if "bias" in step.params else {}
-    return {"weight": weight} | bias
+    return dense_params(step.params, functools.partial(_array, step), input_orders, output_order)
 
 
 def _per_position(step: Step, name: str, layout: str) -> np.ndarray:
@@ -125,10 +114,6 @@ def _weight_norm(step: Step, inner: Step, arrangement: Arrangement) -> Tree:
             f"{gain.shape} for {field!r}: `axis` counts the axes of our weight, {positions.shape}"
         )
     return {"layer": params, "gain": gain.ravel()[kept]}
-
-
-def _ordered(array: np.ndarray, order: np.ndarray | None, axis: int = -1) -> np.ndarray:
-    return array if order is None or array.shape[axis] == 1 else array.take(order, axis)
 
 
 def _field(step: Step, field: str) -> Any:
@@ -167,7 +152,7 @@ def _settings(layer: Any) -> dict[str, Any]:
     if isinstance(layer, layers.MaxPool | layers.MeanPool):
         same = tuple(size - 1 for size in layer.window)
         return settings | {"stride": layer.stride or layer.window, "pad": sum(padding(layer.pad, same), ())}
-    if isinstance(layer, _CONVOLUTIONS):
+    if isinstance(layer, CONVOLUTIONS):
         return settings | {"pad": sum(layer.padding, ())}
     if isinstance(layer, layers.AdaptiveMaxPool | layers.AdaptiveMeanPool):
         return {"out": layer.size}

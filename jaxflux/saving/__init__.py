@@ -13,6 +13,7 @@ from ..paths import resolve
 from ..results import Run, as_one
 from . import architecture, contents
 from .atomic import write_atomically
+from .tensor_file import read_tensors
 
 __all__ = ["load", "save"]
 
@@ -73,7 +74,7 @@ def load(path: str | os.PathLike[str], model: Any = None) -> tuple[Any, Tree]:
     """
     if not (model is None or callable(model)):
         raise TypeError(f"load takes a path and perhaps the model, but got a {type(model).__name__} for that")
-    header, tensors = _read(resolve(path))
+    header, tensors = read_tensors(resolve(path), _check_format)
     try:
         saved, tree = json.loads(header["model"]), json.loads(header["tree"])
         # The first release wrote no checksum.
@@ -109,20 +110,6 @@ def _checksum(model: Any, tree: Any, tensors: dict[str, Any]) -> int:
         (name, array.dtype.name, array.shape, checksum(array)) for name, array in sorted(tensors.items())
     ]
     return zlib.crc32(json.dumps([model, tree, arrays]).encode())
-
-
-def _read(path: Path) -> tuple[dict[str, str], dict[str, Any]]:
-    import safetensors
-
-    # Python's own errors for a missing file or a folder name the path.
-    path.open("rb").close()
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            header = file.metadata() or {}
-            _check_format(path, header)
-            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, damaged or not a safetensors file: {error}") from None
 
 
 def _check_format(path: Path, header: dict[str, str]) -> None:

@@ -22,17 +22,23 @@ ROWS_APART, BATCH_STATISTICS = "rows_apart", "batch_statistics"
 # their number, it draws random numbers for them, it acts on the world, or there is no rule for what it does.
 COMBINES, ORDERS, DRAWS, ACTS, UNKNOWN = "combines", "orders", "draws", "acts", "unknown"
 
-# If rows come out of these, each comes from the same row of the inputs.
-_LOCAL = """
-    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    bitcast_convert_type broadcast_in_dim cbrt ceil clamp complex conj convert_element_type copy cos cosh
-    digamma div dot_general eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag
-    integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul name ne neg nextafter
-    not one_minus_square optimization_barrier or polygamma pow real reduce_and reduce_max reduce_min
-    reduce_or reduce_precision reduce_prod reduce_sum rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square squeeze stack stop_gradient sub tan
-    tanh transpose unstack xor
+# These make each value of the output from the values at the same place in the inputs.
+ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp complex
+    conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt
+    igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul
+    name ne neg nextafter not one_minus_square or polygamma pow real reduce_precision rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor
 """.split()  # noqa: SIM905
+REDUCTIONS = ("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod", "reduce_sum")
+# If rows come out of these, each comes from the same row of the inputs.
+_LOCAL = (
+    *ELEMENTWISE,
+    *REDUCTIONS,
+    *("argmax", "argmin", "bitcast_convert_type", "broadcast_in_dim", "dot_general", "optimization_barrier"),
+    *("squeeze", "stack", "transpose", "unstack"),
+)
 _LOOPS = ("cond", "scan", "while")
 # These settings repeat the shapes, which are compared anyway.
 _SHAPES = ("shape", "new_sizes", "limit_indices", "slice_sizes")
