@@ -82,6 +82,7 @@ EXAMPLES = {
     "GRU": sized(lambda n: jf.GRU(n, 3), SEQUENCES),
     "GRUv3": sized(lambda n: jf.GRUv3(n, 3), SEQUENCES),
     "Recurrence": sized(lambda n: jf.Recurrence(jf.GRUCell(n, 3), return_state=True), SEQUENCES),
+    "Bidirectional": sized(lambda n: jf.Bidirectional(jf.RNN(n, 2)), SEQUENCES),
     "MultiHeadAttention": sized(lambda n: jf.MultiHeadAttention(n, nheads=2, bias=True), SEQUENCES),
     "Ensemble": sized(lambda n: jf.Ensemble(jf.Dense(n, 3, jf.tanh), 2), VECTORS),
     "Standardise": Example(jf.Standardise([1, -2], [0.5, 4]), floats(2), floats(3)),

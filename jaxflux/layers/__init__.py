@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from . import (
     attention,
     base,
+    bidirectional,
     cells,
     containers,
     convolution,
@@ -19,11 +20,13 @@ from . import (
     recurrent,
     reshaping,
     sizes,
+    surgery,
     tabular,
     weightnorm,
 )
 from .attention import *
 from .base import *
+from .bidirectional import *
 from .cells import *
 from .containers import *
 from .convolution import *
@@ -38,6 +41,7 @@ from .pooling import *
 from .recurrent import *
 from .reshaping import *
 from .sizes import *
+from .surgery import *
 from .tabular import *
 from .weightnorm import *
 
@@ -46,6 +50,7 @@ if not TYPE_CHECKING:
     __all__ = [
         *attention.__all__,
         *base.__all__,
+        *bidirectional.__all__,
         *cells.__all__,
         *containers.__all__,
         *convolution.__all__,
@@ -60,6 +65,7 @@ if not TYPE_CHECKING:
         *recurrent.__all__,
         *reshaping.__all__,
         *sizes.__all__,
+        *surgery.__all__,
         *tabular.__all__,
         *weightnorm.__all__,
     ]

@@ -6,7 +6,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 from jax.typing import DTypeLike
@@ -119,6 +119,25 @@ class Layer(Description):
     def children(self) -> dict[Any, "Layer"]:
         """The layers inside this one, in order, each under its key in the parameters."""
         return {}
+
+    def _with_children(self, children: dict[Any, "Layer"]) -> Self:
+        """A copy that holds these layers: each in the field of its name, or else where its forerunner was."""
+        fields, old = vars(self)["_fields"], self.children()
+        changed = {name: child._as_written for name, child in children.items() if child != old[name]}
+        named = {name: new for name, new in changed.items() if fields.get(name) is old[name]._as_written}
+        others = {old[name]: new for name, new in changed.items() if name not in named}
+
+        def swapped(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(swapped, value))
+            return others.get(value, value) if isinstance(value, Layer) else value
+
+        return self._with_fields(**{name: swapped(value) for name, value in fields.items()} | named)
+
+    @property
+    def _as_written(self) -> Any:
+        """What stands for this layer among a container's arguments."""
+        return self
 
     def split_activation(self) -> tuple["Layer", Activation | None]:
         """This layer without its final activation, and that activation; None where it isn't known."""

@@ -2,15 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ..activation_functions import identity
 from ..arrays import Tree, wide_dtype
-from ..descriptions import by_value
+from ..descriptions import by_value, is_builtin, is_builtin_class
+from ..results import params_of
 from .base import Activation, Key, Layer
 from .calling import in_float32, in_shortest_float
 from .fusion import PoolingFirst
@@ -90,7 +92,7 @@ _SYNONYMS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _as_connection(connection: Any) -> Any:
+def as_connection(connection: Any) -> Any:
     if not callable(connection):
         raise TypeError(
             f"the connection must be a function, such as jf.add or jf.vcat, but is {connection!r}"
@@ -98,11 +100,11 @@ def _as_connection(connection: Any) -> Any:
     return _SYNONYMS.get(by_value(connection), connection)
 
 
-def _connection_child(connection: Any, name: Name) -> dict[Name, Layer]:
+def connection_child(connection: Any, name: Name) -> dict[Name, Layer]:
     return {name: connection} if isinstance(connection, Layer) else {}
 
 
-def _connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
+def connect(owner: Any, run: Run, outputs: list[Any]) -> Any:
     if isinstance(owner.connection, Layer):
         return run(list(owner.children())[-1], tuple(outputs) if len(outputs) > 1 else outputs[0])
     if owner.connection is tuple:
@@ -128,6 +130,9 @@ class _Series(Container):
     def children(self) -> dict[Any, Layer]:
         return dict(zip(self._keys(), map(as_layer, self.layers)))
 
+    def _with_children(self, children: dict[Any, Layer]) -> Self:
+        return self._with_fields(layers=tuple(children[name]._as_written for name in self._keys()))
+
     def _keys(self) -> tuple[Name, ...]:
         """Each layer's name, or else its position."""
         return self.names or tuple(range(len(self.layers)))
@@ -141,21 +146,29 @@ class _Series(Container):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.layers)
 
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    @overload
+    def __getitem__(self, index: Name) -> Any: ...
     def __getitem__(self, index: Name | slice) -> Any:
-        if isinstance(index, slice):
-            return self._with_fields(layers=self.layers[index], names=(self.names or ())[index] or None)
-        if isinstance(index, str):
-            if index not in self._keys():
-                raise KeyError(f"no layer is named {index!r}; the layers are {list(self._keys())}")
-            index = self._keys().index(index)
-        return self.layers[index]
+        if not isinstance(index, slice):
+            return self.layers[self._position(index)]
+        index = slice(self._position(index.start), self._position(index.stop), index.step)
+        return self._with_fields(layers=self.layers[index], names=(self.names or ())[index] or None)
+
+    def _position(self, index: Any) -> Any:
+        if not isinstance(index, str):
+            return index
+        if index not in self._keys():
+            raise KeyError(f"no layer is named {index!r}; the layers are {list(self._keys())}")
+        return self._keys().index(index)
 
 
 class Chain(_Series):
     """Layers in sequence: `Chain(f, g)` computes `g(f(x))`. A plain function is a layer too.
 
     The parameters are a tuple with one entry a layer, or a dict where the layers are named. A chain can
-    be indexed by position or name, and sliced.
+    be indexed and sliced, by position or by name.
 
     >>> model = jf.Chain(jf.Dense(2, 3, jf.tanh), jf.Dense(3, 2), jf.softmax)
     >>> params = model.init(0)
@@ -165,15 +178,15 @@ class Chain(_Series):
     Dense(2, 4)
     """
 
-    def slice(self, params: Tree, start: int | None = None, stop: int | None = None) -> tuple["Chain", Tree]:
-        """`model[start:stop]` and its parameters. A dict has no order to slice, so named layers need this.
+    def slice(self, params: Tree, start: Name | None = None, stop: Name | None = None) -> tuple[Self, Tree]:
+        """`model[start:stop]` and its parameters. Each end is a position or a name, and `stop` is left out.
 
         >>> model = jf.Chain(z=jf.Dense(4, 2), a=jf.Dense(2, 4))
-        >>> part, params = model.slice(model.init(0), 0, 1)
+        >>> part, params = model.slice(model.init(0), stop="a")
         >>> part, list(params)
         (Chain(z=Dense(4, 2)), ['z'])
         """
-        part = self[start:stop]
+        part, params = self[start:stop], params_of(params)
         return part, {name: params[name] for name in part.names or ()} if self.names else params[start:stop]
 
     def wire(self, run: Run, x: Any) -> Any:
@@ -213,14 +226,22 @@ class Chain(_Series):
 
 class _Connected(_Series):
     def __init__(self, connection: Any, /, *layers: Any, **named: Any) -> None:
-        self.connection = _as_connection(connection)
+        self.connection = as_connection(connection)
         super().__init__(*layers, **named)
         if not self.layers:
             raise ValueError(f"{type(self).__name__} takes a connection and then at least one layer")
 
     def children(self) -> dict[Any, Layer]:
-        name = "connection" if self.names else len(self.layers)
-        return super().children() | _connection_child(self.connection, name)
+        return super().children() | connection_child(self.connection, self._connection_key)
+
+    def _with_children(self, children: dict[Any, Layer]) -> Self:
+        child = children.get(self._connection_key)
+        connection = self.connection if child is None else child._as_written
+        return super()._with_children(children)._with_fields(connection=connection)
+
+    @property
+    def _connection_key(self) -> Name:
+        return "connection" if self.names else len(self.layers)
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = super().arguments()
@@ -234,15 +255,20 @@ class Parallel(_Connected):
     them all in turn, `connection(f(x1), f(x2))`. The parameters are those of a `Chain`; where the
     connection is a layer, its own come last. The connection `tuple` gives the outputs as they are.
 
+    A dict of inputs whose keys are the branches' names gives each branch its entry. Only where every
+    branch begins with a function or a `Layer` of your own does each get the whole dict, to pick from.
+
     >>> model = jf.Parallel(jf.vcat, jf.Dense(4, 3), jf.Dense(4, 2))
     >>> model(model.init(0), np.ones((5, 4))).shape
     (5, 5)
     """
 
     def wire(self, run: Run, x: Any) -> Any:
-        return _connect(self, run, [run(name, part) for name, part in self.entries(x)])
+        return connect(self, run, [run(name, part) for name, part in self.entries(x)])
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
+        if isinstance(x, Mapping) and self.names and self._routes(x):
+            return [(name, x[name]) for name in self.names]
         names, inputs = self._keys(), x if type(x) is tuple else (x,)
         if len(names) == 1:
             names *= len(inputs)
@@ -251,6 +277,31 @@ class Parallel(_Connected):
         elif len(inputs) != len(names):
             raise SizeError(self, f"expects 1 or {len(names)} inputs, but got {len(inputs)}")
         return list(zip(names, inputs))
+
+    def _routes(self, x: Mapping[Any, Any]) -> bool:
+        """Whether each branch gets the entry of its name, and not the whole dict."""
+        readers = [reader for layer in self.layers for reader in _readers(as_layer(layer), x)]
+        if x.keys() == set(self.names):
+            return any(isinstance(reader, Container) or _needs_arrays(reader) for reader in readers)
+        if any(map(_needs_arrays, readers)):
+            raise SizeError(self, f"expects a dict with the keys {list(self.names)}, but got {list(x)}")
+        return False
+
+
+def _readers(layer: Layer, x: Any) -> list[Layer]:
+    """The innermost layers that are known to get all of `x`."""
+    try:
+        entries = layer.entries(x) if isinstance(layer, Container) else []
+    except SizeError:  # It may yet be given a part of `x` that suits it.
+        return [layer]
+    inner = (reader for name, part in entries if part is x for reader in _readers(layer.children()[name], x))
+    return list(inner) or [layer]
+
+
+def _needs_arrays(layer: Layer) -> bool:
+    if isinstance(layer, Function):
+        return is_builtin(layer.function) and layer.function is not identity
+    return is_builtin_class(type(layer)) and not isinstance(layer, Container)
 
 
 class PairwiseFusion(_Connected):
@@ -269,7 +320,7 @@ class PairwiseFusion(_Connected):
             raise SizeError(self, f"expects 1 or {len(self)} inputs, but got {len(inputs)}")
         outputs: list[Any] = []
         for name, part in zip(self._keys(), inputs):
-            outputs.append(run(name, _connect(self, run, [outputs[-1], part]) if outputs else part))
+            outputs.append(run(name, connect(self, run, [outputs[-1], part]) if outputs else part))
         return tuple(outputs)
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
@@ -318,13 +369,13 @@ class SkipConnection(Container):
 
     def __post_init__(self) -> None:
         as_layer(self.layers)
-        self.connection = _as_connection(self.connection)
+        self.connection = as_connection(self.connection)
 
     def children(self) -> dict[Any, Layer]:
-        return {"layers": as_layer(self.layers)} | _connection_child(self.connection, "connection")
+        return {"layers": as_layer(self.layers)} | connection_child(self.connection, "connection")
 
     def wire(self, run: Run, x: Any) -> Any:
-        return _connect(self, run, [run("layers", x), x])
+        return connect(self, run, [run("layers", x), x])
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         return [("layers", x)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,14 @@ class Ensemble(Container):
 
     def children(self) -> dict[Any, Layer]:
         return dict.fromkeys(range(self.members), as_layer(self.model))
+
+    def _with_children(self, children: dict[Any, Layer]) -> Self:
+        if len(set(children.values())) > 1:
+            raise TypeError(
+                "the members of an Ensemble are all one model, so no single member can change: "
+                "change that model with each member's parameters, and build a new Ensemble"
+            )
+        return self._with_fields(model=children[0]._as_written)
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         return [(0, x)]

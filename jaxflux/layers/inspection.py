@@ -9,7 +9,9 @@ from ..arrays import Tree
 from ..trees import trainable
 from .base import Layer
 from .calling import inlined, placeholder, setting
-from .nesting import Place, as_layer, label, recorded_outputs
+from .nesting import Container, Place, as_layer, label, recorded_outputs
+from .places import Path, layers_along, place_of
+from .sizes import describe_place
 
 __all__ = ["activations", "outputsize", "summary"]
 
@@ -34,15 +36,31 @@ def output_shapes(model: Layer, params: Tree, x: Any) -> dict[Place, Any]:
     return dict(zip(places, shapes))
 
 
-def activations(model: Layer, params: Tree, x: Any) -> tuple[Any, ...]:
-    """The output of each layer of a `Chain`, in order.
+def activations(model: Layer, params: Tree, x: Any, *paths: Path) -> tuple[Any, ...]:
+    """The output of each layer of a `Chain`, in order, or else of the layer at each of the `paths`.
+
+    A path is a name, a position, or a tuple of them that leads into nested layers. A layer that is called
+    several times gives its last output.
 
     >>> model = jf.Chain(jf.Dense(2, 3), jf.Dense(3, 1))
     >>> [y.shape for y in jf.activations(model, model.init(0), np.ones((5, 2)))]
     [(5, 3), (5, 1)]
+    >>> nested = jf.Chain(body=model, head=jf.sigmoid)
+    >>> [y.shape for y in jf.activations(nested, nested.init(0), np.ones((5, 2)), ("body", 0), "head")]
+    [(5, 3), (5, 1)]
     """
+    places = [place_of(model, path) for path in paths] or [(name,) for name in model.children()] or [()]
+    for place in places if paths else ():
+        for holder in layers_along(model, place)[:-1]:
+            if not isinstance(holder, Container):
+                raise TypeError(
+                    f"the output of {describe_place(place)} is hidden, because {type(holder).__name__} "
+                    "calls its layers itself: build it from containers, or as a jf.Composite"
+                )
     outputs = _record(model, params, x)
-    return tuple(outputs[name,] for name in model.children()) or (outputs[()],)
+    if unused := [place for place in places if place not in outputs]:
+        raise ValueError(f"{describe_place(unused[0])} has no output: the model made no call of it to record")
+    return tuple(outputs[place] for place in places)
 
 
 def outputsize(model: Any, *shapes: tuple[int, ...], padbatch: bool = False) -> Any:

@@ -48,6 +48,10 @@ class Function(Layer, builtin=True):
         return (Function(identity), self.function) if known else (self, None)
 
     @property
+    def _as_written(self) -> Any:
+        return self.function
+
+    @property
     def keeps_integers(self) -> bool:
         return self.passes_on or not is_builtin(self.function)
 
@@ -74,7 +78,22 @@ def as_layer(layer: Any) -> Layer:
 
 def label(layer: Layer) -> str:
     """The layer on one line, as the user wrote it."""
-    return as_code(layer.function if isinstance(layer, Function) else layer, None)
+    return as_code(layer._as_written, None)
+
+
+def with_children(layer: Layer, children: dict[Any, Layer]) -> Layer:
+    """`layer` with other layers inside it. Refuses what it could not hold."""
+    new = layer._with_children(children)
+    if new.children() != children:
+        old = layer.children()
+        changes = [
+            f"{label(child)} as its {name!r}" for name, child in children.items() if child != old[name]
+        ]
+        raise TypeError(
+            f"{label(layer)} can't take {' and '.join(changes)}: "
+            f"replace the whole {type(layer).__name__} with one that you build"
+        )
+    return new
 
 
 def layers_in(scopes: Iterable[str]) -> tuple[tuple[str, str], ...]:

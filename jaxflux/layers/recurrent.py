@@ -54,7 +54,7 @@ def _run_in_halves(cell: Cell, params: Tree, state: Tree, x: jax.Array, mask: An
     return jax.lax.scan(lambda h, now: step(params, h, jax.tree.leaves(h)[0] @ weight, now), state, inputs)
 
 
-class _Recurrent(Layer):
+class Recurrent(Layer):
     """Scans `self.cell` over time. The parameters are the cell's own."""
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
@@ -134,7 +134,7 @@ class _Recurrent(Layer):
     @property
     def _starter(self) -> Any:
         """What gives the first state: the cell, unless a subclass has its own."""
-        return self._cell if type(self).initialstates is _Recurrent.initialstates else self
+        return self._cell if type(self).initialstates is Recurrent.initialstates else self
 
     @property
     def _cell(self) -> Any:
@@ -145,7 +145,7 @@ class _Recurrent(Layer):
         return self._cell.traits.keeps_integers
 
 
-class Recurrence(_Recurrent):
+class Recurrence(Recurrent):
     """Runs any cell along a sequence: `y[:, t], state = cell((x[:, t], state))`.
 
     The input is `x` of shape `(N, time, in)` or `(time, in)`, or `Padded(x, lengths)`, alone or in a pair
@@ -168,11 +168,11 @@ class Recurrence(_Recurrent):
     return_state: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cell, Layer) or isinstance(self.cell, _Recurrent):
+        if not isinstance(self.cell, Layer) or isinstance(self.cell, Recurrent):
             raise TypeError(f"Recurrence takes a cell, such as LSTMCell(4, 3), but got {self.cell!r}")
 
 
-class _OfCell(_Recurrent, CellOptions):  # type: ignore[override]
+class _OfCell(Recurrent, CellOptions):  # type: ignore[override]
     """A `Recurrence` that builds its cell from its own arguments."""
 
     cell_type: ClassVar[type[Cell]]

@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays import Tree, widened
 from .base import Activation, Key, Layer
 from .dense import Bilinear
-from .nesting import Apply, Container, Setup
+from .nesting import Apply, Container, Setup, with_children
 
 __all__ = ["WeightNorm", "remove_weight_norms"]
 
@@ -97,15 +97,9 @@ def remove_weight_norms(model: Layer, params: Tree) -> tuple[Layer, Tree]:
         return remove_weight_norms(model.layer, model.reparametrize(params))
     children = model.children()
     plain = {name: remove_weight_norms(child, params[name]) for name, child in children.items()}
-    changed = {children[name]: layer for name, (layer, _) in plain.items() if layer != children[name]}
-    if not changed:
+    layers = {name: layer for name, (layer, _) in plain.items()}
+    if layers == children:
         return model, params
-
-    def swapped(argument: Any) -> Any:
-        if type(argument) is tuple:
-            return tuple(map(swapped, argument))
-        return changed.get(argument, argument) if isinstance(argument, Layer) else argument
-
-    model = model._with_fields(**{name: swapped(value) for name, value in vars(model)["_fields"].items()})
+    model = with_children(model, layers)
     new = {name: entry for name, (_, entry) in plain.items()}
     return model, params | new if isinstance(params, dict) else tuple(new.values())

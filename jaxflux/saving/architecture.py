@@ -12,7 +12,7 @@ import numpy as np
 from .. import activation_functions, initialisers, layers, losses
 from ..arrays import checksum
 from ..descriptions import Description, by_value, public_name
-from ..layers import inspection
+from ..layers import inspection, surgery
 from . import contents
 from .contents import Json
 
@@ -29,7 +29,7 @@ def _buildable() -> dict[str, Any]:
     return {
         name: value
         for name, value in named.items()
-        if name not in (*inspection.__all__, "preprocessing")
+        if name not in (*inspection.__all__, *surgery.__all__, "preprocessing")
         and (not isinstance(value, type) or issubclass(value, Description))
     }
 
