@@ -34,7 +34,12 @@ from .training import *
 from .trees import *
 
 if TYPE_CHECKING:
-    from . import datasets, export, images, interop, plot, sklearn  # noqa: F401
+    from . import datasets as datasets
+    from . import export as export
+    from . import images as images
+    from . import interop as interop
+    from . import plot as plot
+    from . import sklearn as sklearn
 
 __version__ = "0.1.0"
 # Type checkers can't compute this list, and follow the imports above.
@@ -59,10 +64,13 @@ if not TYPE_CHECKING:
 _ON_DEMAND = ("datasets", "export", "images", "interop", "plot", "sklearn")
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in _ON_DEMAND:
-        return importlib.import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# A type checker that saw this would accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in _ON_DEMAND:
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

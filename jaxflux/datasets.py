@@ -44,13 +44,16 @@ def load(name: str, split: str = "train", data_dir: PathLike | None = None) -> A
     return catalogue.select(split, {part: readers[name](part, data_dir) for part in ("train", "test")})
 
 
-def __getattr__(name: str) -> Any:
-    # Importing pandas takes longer than reading MNIST, so it waits until a table is wanted.
-    if name == "table":
-        from .data.tables import table
+# A type checker that saw this would accept any misspelt name.
+if not TYPE_CHECKING:
 
-        return table
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # Importing pandas takes longer than reading MNIST, so it waits until a table is wanted.
+        if name == "table":
+            from .data.tables import table
+
+            return table
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -36,29 +36,36 @@ def _aliases(cls: Any) -> dict[str, str]:
 class _FrozenAfterInit(type):
     @property
     def __signature__(cls) -> inspect.Signature:
-        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+        constructor = cls.__init__  # type: ignore[misc]
+        if constructor is object.__init__:
+            return inspect.Signature()
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
         return inspect.Signature([p.replace(name=_aliases(cls).get(p.name, p.name)) for p in parameters])
 
-    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        for name, alias in _aliases(cls).items():
-            if alias in kwargs:
-                kwargs[name] = kwargs.pop(alias)
-        instance = super().__call__(*args, **kwargs)
-        fields = {name: _without_lists(value) for name, value in vars(instance).items()}
-        vars(instance).update(fields, _fields=fields)
-        return instance
+    # A type checker would take this for the constructor of every subclass.
+    if not TYPE_CHECKING:
+
+        def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+            for name, alias in _aliases(cls).items():
+                if alias in kwargs:
+                    kwargs[name] = kwargs.pop(alias)
+            instance = super().__call__(*args, **kwargs)
+            fields = {name: _without_lists(value) for name, value in vars(instance).items()}
+            vars(instance).update(fields, _fields=fields)
+            return instance
 
 
-@dataclass_transform(field_specifiers=(dataclasses.field,))
+@dataclass_transform(field_specifiers=(dataclasses.field, renamed))
 class Description(metaclass=_FrozenAfterInit):
     """Base of layers and optimisers. Each subclass is a frozen dataclass, with or without the decorator.
 
     Fields can be assigned until the constructor returns. A class with its own `__init__` keeps each
     argument in a field of the same name, or overrides `arguments`. `builtin=True` says that a class which
     jaxflux doesn't export is its own all the same (see `is_builtin`). No subclass inherits that.
+    `init=False` keeps the inherited constructor, which pyright would otherwise take for a generated one.
     """
 
-    def __init_subclass__(cls, builtin: bool = False) -> None:
+    def __init_subclass__(cls, builtin: bool = False, init: bool = True) -> None:
         super().__init_subclass__()
         cls._declared_builtin = builtin  # type: ignore[attr-defined]
         # With these in the class's own dict, a user's @dataclass decorator leaves them alone.
@@ -78,7 +85,9 @@ class Description(metaclass=_FrozenAfterInit):
         if own and takes_any and "__init__" not in vars(cls):
             _add_keywords(cls, list(own))
         elif own:
-            dataclasses.dataclass(cls, init="__init__" not in vars(cls), repr=False, eq=False, frozen=True)
+            dataclasses.dataclass(
+                cls, init=init and "__init__" not in vars(cls), repr=False, eq=False, frozen=True
+            )
             del cls.__setattr__, cls.__delattr__
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -8,8 +8,8 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, overload
 
 import jax
 import jax.numpy as jnp
@@ -35,12 +35,30 @@ __all__ = [
 ]
 
 Shape = tuple[int, ...]
-Initialiser = Callable[[jax.Array, Shape], jax.Array]
+Settings = ParamSpec("Settings")
 
 _SHARED_LENGTHS = (2**15, 2**18)
 
 
-def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
+# mypy would let a field of a `Callable` type, under its alias `init`, hide the method `Layer.init`.
+class Initialiser(Protocol):
+    """Any function that makes an array from a key and a shape."""
+
+    def __call__(self, key: jax.Array, shape: Shape, /) -> Any: ...
+
+
+class _WithSettings(Protocol[Settings]):
+    """One of Flux's initialisers, as a type checker sees it."""
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, key: Any, shape: int | Sequence[int], *args: Settings.args, **settings: Settings.kwargs
+    ) -> jax.Array: ...
+    @overload
+    def __call__(self, *args: Settings.args, **settings: Settings.kwargs) -> Initialiser: ...
+
+
+def _initialiser(draw: Callable[Concatenate[jax.Array, Shape, Settings], Any]) -> _WithSettings[Settings]:
     """Lets `draw` take a seed for a key and a number for a shape, or its keywords alone."""
 
     @functools.wraps(draw)
@@ -56,9 +74,9 @@ def _initialiser(draw: Callable[..., Any]) -> Callable[..., Any]:
         settings = {name: _plain_number(value) for name, value in settings.items()}
         # Compiled even under `disable_jit`, so that a seed gives the same bits there.
         with jax.disable_jit(False):
-            return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)
+            return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)  # type: ignore[call-arg]
 
-    return initialiser
+    return initialiser  # type: ignore[return-value]
 
 
 def _plain_number(value: Any) -> Any:

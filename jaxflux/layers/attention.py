@@ -210,7 +210,7 @@ class MultiHeadAttention(Layer):
             "output": (inner, self.out_features or q),
         }
         return {
-            name: Dense(*sizes[name], bias=self.bias, initialiser=self.initialiser).setup(key, None)
+            name: Dense(*sizes[name], bias=self.bias, init=self.initialiser).setup(key, None)
             for name, key in zip(sizes, kernels.split(key, 4))
         }
 

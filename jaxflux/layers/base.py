@@ -26,7 +26,7 @@ from .sizes import NoExample, SizeError
 __all__ = ["Layer"]
 
 Activation = Callable[[jax.Array], jax.Array]
-Key = jax.Array | None
+Key = Any  # a JAX key, a seed, or None
 
 
 class Traits(NamedTuple):
@@ -68,23 +68,25 @@ class Layer(Description):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        # Untyped, or pyright would take the assignments below for further declarations of `apply`.
+        subclass: Any = cls
         writer = next(base for base in cls.__mro__ if {"__call__", "apply", "forward"} & vars(base).keys())
         if "apply" in vars(writer):
             if writer is cls or not issubclass(writer, Layer):
-                cls.apply = guarded(vars(writer)["apply"])  # type: ignore[method-assign]
+                subclass.apply = guarded(vars(writer)["apply"])
         elif "__call__" in vars(writer):
             raise TypeError(
                 f"{cls.__name__} defines __call__, which training and containers never use: "
                 "name it forward(self, params, x)"
             )
         elif "forward" in vars(writer) and not _calls_forward(cls):
-            cls.apply = Layer.apply  # type: ignore[method-assign]
+            subclass.apply = Layer.apply
 
-    def setup(self, key: jax.Array, x: Any) -> Tree:
+    def setup(self, key: jax.Array, x: Any, /) -> Tree:
         """The parameters. `x` has the input's shape and dtype, and holds zeros."""
         return {}
 
-    def forward(self, params: Tree, x: Any) -> Any:
+    def forward(self, params: Tree, x: Any, /) -> Any:
         """The output, for a layer that acts the same in training and in inference."""
         # For `super().forward`, where the base has written `apply`.
         for base in type(self).__mro__ if type(self).apply is Layer.apply else ():

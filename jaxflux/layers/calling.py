@@ -5,7 +5,7 @@ import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from .fit import check_params
 from .padded import Padded, cleared, without_lengths
 from .sizes import NoExample, SizeError
 
-Apply = Callable[..., tuple[Any, Tree]]
+Apply = TypeVar("Apply", bound=Callable[..., tuple[Any, Tree]])
 
 # True while jaxflux itself is tracing, where compiling a layer separately would gain nothing.
 _inlined = contextvars.ContextVar("inlined", default=False)
@@ -123,7 +123,7 @@ def guarded(apply: Apply) -> Apply:
         # A layer that holds this one hands the lengths of padded sequences on.
         return y if caller or isinstance(y, jax.Array) else without_lengths(y), params
 
-    return call
+    return call  # type: ignore[return-value]
 
 
 def _is_in_taylor_mode(params: Tree, x: Any) -> bool:

@@ -164,7 +164,7 @@ class _Series(Container):
         return self._keys().index(index)
 
 
-class Chain(_Series):
+class Chain(_Series, init=False):
     """Layers in sequence: `Chain(f, g)` computes `g(f(x))`. A plain function is a layer too.
 
     The parameters are a tuple with one entry a layer, or a dict where the layers are named. A chain can
@@ -248,7 +248,7 @@ class _Connected(_Series):
         return (self.connection, *args), kwargs
 
 
-class Parallel(_Connected):
+class Parallel(_Connected, init=False):
     """Branches side by side: `connection(f(x), g(x), ...)`.
 
     A tuple of inputs gives each branch its own, `connection(f(x1), g(x2))`, and a single branch takes
@@ -304,7 +304,7 @@ def _needs_arrays(layer: Layer) -> bool:
     return is_builtin_class(type(layer)) and not isinstance(layer, Container)
 
 
-class PairwiseFusion(_Connected):
+class PairwiseFusion(_Connected, init=False):
     """`y1 = f1(x1)`, `y2 = f2(connection(y1, x2))`, and so on; gives the tuple of all `y`.
 
     A single input stands for every `x`.

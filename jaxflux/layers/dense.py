@@ -1,7 +1,7 @@
 """Layers that weigh their input's features."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -155,15 +155,28 @@ class Scale(OverLastAxes):
     bias: bool
     initialiser: Initialiser = renamed(default=ones32, alias="init")
 
-    def __init__(
-        self,
-        *shape: Any,
-        activation: Activation = identity,
-        bias: bool = True,
-        initialiser: Initialiser = ones32,
-    ) -> None:
-        self._take_arguments(shape, activation)
-        self.bias, self.initialiser = bias, initialiser
+    # Type checkers apply an alias only to a constructor that is generated from the fields.
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            *shape: Any,
+            activation: Activation = identity,
+            bias: bool = True,
+            init: Initialiser = ones32,
+        ) -> None: ...
+
+    else:
+
+        def __init__(
+            self,
+            *shape: Any,
+            activation: Activation = identity,
+            bias: bool = True,
+            initialiser: Initialiser = ones32,
+        ) -> None:
+            self._take_arguments(shape, activation)
+            self.bias, self.initialiser = bias, initialiser
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
         scale = jnp.asarray(self.initialiser(key, self._resolved_shape(x)))

@@ -49,8 +49,8 @@ def activations(model: Layer, params: Tree, x: Any, *paths: Path) -> tuple[Any, 
     >>> [y.shape for y in jf.activations(nested, nested.init(0), np.ones((5, 2)), ("body", 0), "head")]
     [(5, 3), (5, 1)]
     """
-    places = [place_of(model, path) for path in paths] or [(name,) for name in model.children()] or [()]
-    for place in places if paths else ():
+    places = [place_of(model, path) for path in paths]
+    for place in places:
         for holder in layers_along(model, place)[:-1]:
             if not isinstance(holder, Container):
                 raise TypeError(
@@ -58,6 +58,8 @@ def activations(model: Layer, params: Tree, x: Any, *paths: Path) -> tuple[Any, 
                     "calls its layers itself: build it from containers, or as a jf.Composite"
                 )
     outputs = _record(model, params, x)
+    if not paths:
+        return tuple(outputs.get((name,)) for name in model.children()) or (outputs[()],)
     if unused := [place for place in places if place not in outputs]:
         raise ValueError(f"{describe_place(unused[0])} has no output: the model made no call of it to record")
     return tuple(outputs[place] for place in places)

@@ -3,7 +3,7 @@
 import contextvars
 import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -44,6 +44,10 @@ class _ChannelNorm(Activated):
     eps: float = 1e-5
     init_bias: Initialiser = renamed(default=zeros32, alias="initβ")
     init_scale: Initialiser = renamed(default=ones32, alias="initγ")
+    if TYPE_CHECKING:
+        # The constructor takes both spellings, whereas type checkers know a field by its alias alone.
+        _init_bias: Initialiser = renamed(default=zeros32, alias="init_bias")
+        _init_scale: Initialiser = renamed(default=ones32, alias="init_scale")
 
     def __post_init__(self) -> None:
         super().__post_init__()
