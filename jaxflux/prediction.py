@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from .arrays import Tree, as_array, check_count, check_precision, map_arrays, on_host, signature, wide_dtype
+from .data.batches import Peekable, inputs_of, is_loader, whole_batches
 from .descriptions import Description, is_builtin
 from .kernels import is_debugging
 from .layers import Layer
@@ -36,12 +37,14 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     `x` may be memory-mapped, and `params` a `Run`, which stands for its best parameters if it has kept any.
     A frame's columns are found by the names that the run or the model knows. A slice has `batch_size` rows,
     or by default is sized from the model. A model of which the trace doesn't prove that it treats each row by
-    itself runs whole.
+    itself runs whole. If `x` is a loader, of batches as for `train` or of inputs alone, the outputs are joined.
 
     >>> model = jf.Dense(3, 2)
     >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape
     (100000, 2)
     """
+    if is_loader(x):
+        return _for_batches(model, params, x, batch_size)
     model, params = as_one(model, params)
     model, names, params = as_layer(model), names_in(params), params_of(params)
     if type(x) is not np.ndarray or x.dtype.kind != "f":
@@ -66,6 +69,18 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
         for output, piece in zip(jax.tree.leaves(outputs), jax.tree.leaves(part)):
             output[rows] = piece
     return outputs
+
+
+def _for_batches(model: Any, params: Tree, loader: Any, batch_size: int | None) -> Any:
+    batches = Peekable(whole_batches(loader))
+    batches.peek(1)  # Refuses a loader that is empty.
+    outputs = [predict(model, params, inputs_of(batch), batch_size=batch_size) for batch in batches]
+    if len(shapes := {tuple(y.shape[1:] for y in jax.tree.leaves(one)) for one in outputs}) > 1:
+        raise ValueError(
+            f"the outputs can't be joined, as their rows have the shapes {sorted(shapes)}: "
+            "call predict for each batch"
+        )
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
 
 
 def as_arrays(params: Tree) -> Tree:

@@ -2,10 +2,14 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .loader import DataLoader
+
+# The keys under which a batch that is a dict holds its targets, and the weights of its rows.
+_TARGETS = ("y", "label", "labels", "target", "targets")
+_WEIGHTS = ("weights", "sample_weight")
 
 
 def is_one_batch(data: Any) -> bool:
@@ -23,17 +27,70 @@ def is_at_hand(data: Any) -> bool:
     return is_one_batch(data) or is_plain(data, DataLoader) or is_plain(data, list)
 
 
+def is_loader(data: Any) -> bool:
+    """Whether `data` gives batches, and can't be taken for an array or a tree of arrays."""
+    is_tree = hasattr(data, "__getitem__") and hasattr(data, "__len__") or hasattr(data, "__array__")
+    return isinstance(data, Iterable) and not (is_tree or is_one_batch(data))
+
+
 def as_batch(batch: Any) -> Any:
-    """PyTorch's loaders give lists of tensors where the data set had tuples."""
-    if isinstance(batch, list) and all(
-        isinstance(part, list | tuple) or hasattr(part, "shape") for part in batch
-    ):
-        return tuple(as_batch(part) if _holds_tensors(part) else part for part in batch)
-    return batch
+    """PyTorch's loaders give lists of tensors where the data set had tuples, and any kind of mapping."""
+    is_part = lambda part: isinstance(part, list | tuple | Mapping) or hasattr(part, "shape")
+    return _as_tree(tuple(batch) if isinstance(batch, list) and all(map(is_part, batch)) else batch)
+
+
+def _as_tree(part: Any) -> Any:
+    if not _holds_tensors(part):
+        return part
+    if isinstance(part, Mapping):
+        return {name: _as_tree(entry) for name, entry in part.items()}
+    return tuple(map(_as_tree, part))
 
 
 def _holds_tensors(part: Any) -> bool:
-    return isinstance(part, list) and bool(part) and hasattr(part[0], "detach")
+    if isinstance(part, Mapping):
+        entries: Iterable[Any] = part.values()
+    else:
+        entries = part[:1] if isinstance(part, list) else part if type(part) is tuple else ()
+    return any(hasattr(entry, "detach") or _holds_tensors(entry) for entry in entries)
+
+
+def as_parts(batch: Any) -> tuple[Any, ...]:
+    """`(x, y)` or `(x, y, weights)`, from such a tuple or from a dict."""
+    if isinstance(batch, Mapping):
+        x, targets, weights = _sorted_entries(batch)
+        if not targets:
+            raise TypeError(
+                f"a batch that is a dict needs its targets under one of the keys {list(_TARGETS)}, but has "
+                f"{list(batch)}. Rename that entry, or give tuples (x, y)"
+            )
+        return x, *targets, *weights
+    if not isinstance(batch, tuple) or len(batch) not in (2, 3):
+        found = f"a tuple of {len(batch)}" if isinstance(batch, tuple) else type(batch).__name__
+        raise TypeError(f"a batch must be a tuple (x, y) or (x, y, weights), or a dict, but got {found}")
+    return batch[:2] if batch[-1] is None else batch
+
+
+def inputs_of(batch: Any) -> Any:
+    """The inputs in a batch that is as for training, or that has no targets."""
+    if isinstance(batch, Mapping):
+        return _sorted_entries(batch)[0]
+    if not isinstance(batch, tuple) or hasattr(batch, "_fields"):
+        return batch
+    return batch[0] if len(batch) == 1 else as_parts(batch)[0]
+
+
+def _sorted_entries(batch: Mapping[Any, Any]) -> tuple[Any, list[Any], list[Any]]:
+    """The inputs, and the targets and the weights if there are any. Several inputs stay a dict."""
+    inputs = [name for name in batch if name not in _TARGETS + _WEIGHTS]
+    targets, weights = ([name for name in batch if name in names] for names in (_TARGETS, _WEIGHTS))
+    if not inputs or len(targets) > 1 or len(weights) > 1:
+        raise TypeError(
+            "a batch that is a dict needs inputs, and at most one entry of targets and one of weights, but "
+            f"has the inputs {inputs}, the targets {targets} and the weights {weights}. Give tuples (x, y)"
+        )
+    x = batch[inputs[0]] if len(inputs) == 1 else {name: batch[name] for name in inputs}
+    return x, [batch[name] for name in targets], [batch[name] for name in weights]
 
 
 def whole_batches(data: Any) -> Iterable[Any]:

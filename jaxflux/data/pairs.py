@@ -26,7 +26,7 @@ from ..layers.facts import Output, output_of
 from ..layers.padded import Padded, aligned, all_padded, cleared
 from ..losses.matching import check_squashing
 from ..losses.traits import CLASSES, SEQUENCES, VALUES, LossTraits, declared, traits_of
-from .batches import is_plain, whole_batches
+from .batches import as_parts, is_plain, whole_batches
 from .checks import check_finite, check_labels, check_weights
 from .loader import DataLoader
 from .masks import output_masks
@@ -62,8 +62,7 @@ class Pairs:
         return data if all(map(operator.is_, ordered, data.data)) else data.holding(ordered)
 
     def _in_order(self, batch: Any) -> tuple[Any, ...]:
-        parts = _parts(batch)
-        batch = batch if len(parts) == len(batch) else parts
+        batch = as_parts(batch)
         if self._learns_names:
             self.names, self._learns_names = names_of(self.model, batch), False
         return in_order(self.model, self.names, batch)
@@ -83,7 +82,7 @@ class Pairs:
 
     def _truth(self, batch: Any, rows: int | None = None) -> tuple[Any, ...]:
         """`(y,)` or `(y, weights)`, where the padding of sequences has no weight."""
-        x, y, *weights = _parts(batch)
+        x, y, *weights = as_parts(batch)
         mask = cleared(y).mask if isinstance(y, Padded) else None
         y, *weights = map_arrays(as_array, (y if mask is None else y.x, *weights))
         count_rows((x, y, weights))
@@ -177,10 +176,3 @@ def _without_gaps(y: Any, weights: Any) -> Any:
 
 def _is_list(node: Any) -> bool:
     return isinstance(node, list)
-
-
-def _parts(batch: Any) -> tuple[Any, ...]:
-    if not isinstance(batch, tuple) or len(batch) not in (2, 3):
-        found = f"a tuple of {len(batch)}" if isinstance(batch, tuple) else type(batch).__name__
-        raise TypeError(f"a batch must be a tuple (x, y) or (x, y, weights), but got {found}")
-    return batch[:2] if batch[-1] is None else batch

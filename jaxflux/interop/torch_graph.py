@@ -1,0 +1,149 @@
+"""A model's trace as steps: one for each call of a layer that PyTorch has too, and one for each operation
+of the functions and the user's own layers between those."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from .. import layers
+from ..arrays import Tree
+from ..layers.binding import Applying, Layers
+from ..layers.calling import apply_inside, inlined
+from ..layers.nesting import Apply, Container, Name, Place
+from ..layers.padded import without_lengths
+from ..layers.places import layers_along
+from ..traces.graph import Graph, graph_of, inner_programs, trace
+from .orders import DROPOUTS, ON_IMAGES
+from .steps import Signal, Step, as_place, signals
+from .torch_weights import LayerStep, is_known
+
+_SCOPE, _ENTRY, _EXIT = "call:", "entry", "exit"
+
+Call = Callable[[Place, Any], Any]
+
+
+@dataclasses.dataclass(eq=False)
+class OperationStep(Step):
+    """One operation of a function, of a container's own code, or of a user's layer."""
+
+    operation: Any = None
+
+
+class Parts(NamedTuple):
+    # In the order in which they run. Their signals are the values of the trace.
+    steps: list[Step]
+    # The steps of the layers that have arrays, in the model's order: at least one for each.
+    holders: list[Step]
+    # Arrays that come from outside, or pass through a loop, where no order can be followed.
+    fixed: list[Any]
+    # The places of the layers whose arrays other code reads too.
+    lent: set[Place]
+
+
+def take_apart(model: layers.Layer, shapes: Tree, example: Any) -> Parts:
+    owners = list(_owners(Step(model, (), None, shapes)))
+    calls: list[Step] = []
+    with inlined():
+        graph, _ = trace(functools.partial(_call, calls, model, ()), shapes, example)
+    values = dict(zip((as_place(path) for path, _ in jax.tree.leaves_with_path(shapes)), graph.inputs))
+    fixed = graph.inputs[len(values) :]
+    parts = Parts(list(_steps(graph, calls, fixed)), [], fixed, set())
+    read = {value for step in parts.steps if isinstance(step, OperationStep) for value in step.inputs}
+    for owner in owners:
+        arrays = [value for place, value in values.items() if place[: len(owner.place)] == owner.place]
+        if not is_known(owner.layer):
+            # Its operations are steps, which find the order of each array as of any other signal.
+            parts.holders.append(dataclasses.replace(owner, x=arrays, y=arrays))
+            continue
+        uncalled = dataclasses.replace(owner, x=Signal((), None), y=Signal((), None))
+        parts.holders.extend([step for step in parts.steps if step.place == owner.place] or [uncalled])
+        if not read.isdisjoint(arrays):
+            parts.lent.add(owner.place)
+            fixed.extend(arrays)
+    return parts
+
+
+def _owners(step: Step) -> Iterator[Step]:
+    """The innermost layers that have arrays."""
+    if not jax.tree.leaves(step.params):
+        return
+    if is_known(step.layer) or not step.layer.children():
+        yield step
+        return
+    if not _is_open(step.layer):
+        raise step.refusal("calls its layers in a way that can't be followed: write it as a jf.Composite")
+    for name, child in step.layer.children().items():
+        yield from _owners(Step(child, (*step.place, name), None, step.params[name]))
+
+
+def _is_open(layer: layers.Layer) -> bool:
+    """Whether the layer leaves the calling of its children, and so their parameters, to jaxflux."""
+    usual = (Container.apply, layers.Chain.apply, layers.Composite.apply)
+    return type(layer).apply in usual and not layer._computes
+
+
+def _is_whole(layer: layers.Layer) -> bool:
+    """Whether the layer is one step."""
+    return is_known(layer) or isinstance(layer, (*ON_IMAGES, *DROPOUTS))
+
+
+class _Wiring(Apply):
+    def __init__(self, parent: layers.Layer, params: Tree, call: Call) -> None:
+        super().__init__(parent, params, False, None)
+        self._call = call
+
+    def __call__(self, name: Name, x: Any, stand_in: layers.Layer | None = None) -> Any:
+        return self._call((name,), x)
+
+
+class _Composing(Applying):
+    def __init__(self, parent: layers.Layer, params: Tree, call: Call) -> None:
+        # With a key, as `compose` may draw in inference too.
+        super().__init__(parent, params, False, jax.random.key(0))
+        self._call = call
+
+    def call(self, place: Place, x: Any, training: bool | None, key: Any) -> Any:
+        return self._call(place, x)
+
+
+def _call(calls: list[Step], layer: Any, place: Place, params: Tree, x: Any, is_reverse: bool = False) -> Any:
+    """The layer's output, traced with marks that show where its call begins and ends."""
+
+    def call_inner(path: Place, x: Any) -> Any:
+        own = functools.reduce(lambda tree, name: tree[name], path, params)
+        is_reverse = isinstance(layer, layers.Bidirectional) and path == ("backward",)
+        return _call(calls, layers_along(layer, path)[-1], place + path, own, x, is_reverse)
+
+    calls.append(LayerStep(layer, place, None, signals(params), is_reverse=is_reverse))
+    with jax.named_scope(f"{_SCOPE}{len(calls) - 1}"):
+        if _is_whole(layer):
+            _mark(_ENTRY, without_lengths(x))
+            return _mark(_EXIT, apply_inside(layer, params, x, key=jax.random.key(0)))
+        if not _is_open(layer):
+            return apply_inside(layer, params, x)
+        if isinstance(layer, layers.Composite):
+            return layer.compose(Layers(_Composing(layer, params, call_inner)), x)
+        return layer.wire(_Wiring(layer, params, call_inner), x)
+
+
+def _mark(name: str, arrays: Tree) -> Tree:
+    with jax.named_scope(name):
+        return jax.lax.optimization_barrier(arrays)
+
+
+def _steps(graph: Graph, calls: list[Step], fixed: list[Any]) -> Iterator[Step]:
+    for one in graph.operations:
+        call = calls[int([s for s in one.scopes if s.startswith(_SCOPE)][-1].removeprefix(_SCOPE))]
+        if not _is_whole(call.layer):
+            yield OperationStep(call.layer, call.place, None, {}, one.inputs, one.outputs, one)
+            for program in inner_programs(one):
+                inner = graph_of(program, one.scopes)
+                fixed += inner.inputs + inner.outputs
+                yield from _steps(inner, calls, fixed)
+        elif one.scopes[-1] == _ENTRY:
+            call.x = one.inputs
+        elif one.scopes[-1] == _EXIT:
+            yield dataclasses.replace(call, y=one.outputs)

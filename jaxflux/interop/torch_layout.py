@@ -1,0 +1,163 @@
+"""How each array inside a model corresponds to PyTorch's, as the model's trace shows.
+
+In the layout "image" our `(N, d1, d2, C)` is PyTorch's `(N, C, d1, d2)`, and in "sequence" the axes are the
+same. The layers that make and read an array tell which it has.
+"""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import layers
+from ..layers.dense import OverLastAxes
+from ..traces.rows import ELEMENTWISE, REDUCTIONS
+from .orders import (
+    DROPOUTS,
+    IMAGE,
+    ON_IMAGES,
+    SEQUENCE,
+    Facts,
+    in_their_order,
+    order_concatenation,
+    order_layer,
+    without_weight_norm,
+)
+from .steps import Signal, Step
+from .torch_graph import OperationStep, Parts
+from .torch_weights import ASK_FOR_LAYOUT
+
+LayoutOf = Callable[[Signal], str | None]
+
+
+def find_layouts(steps: list[Step]) -> LayoutOf:
+    """An array has no layout where no layer tells it, or where PyTorch must have moved its axes."""
+    groups = Facts()
+    told: list[tuple[Signal, str]] = []
+    for step in steps:
+        arrays = list(filter(_has_space, step.inputs + step.outputs))
+        if layout := _layout_taken(step):
+            told += [(signal, layout) for signal in arrays]
+        # A LayerNorm takes a sequence, but PyTorch's models often move the axes back after one.
+        if (not layout or isinstance(step.layer, OverLastAxes)) and not _moves_last_axis(step):
+            for signal in arrays[:-1]:
+                if signal.shape[-1] == arrays[-1].shape[-1]:
+                    groups.tie(signal, arrays[-1])
+    layouts = collections.defaultdict(set)
+    for signal, layout in told:
+        layouts[groups.root(signal)].add(layout)
+    # Whoever moves the features off the last axis has written the axes as PyTorch has them.
+    for step in filter(_moves_last_axis, steps):
+        sides = [layouts[groups.root(signal)] for signal in step.inputs + step.outputs]
+        if sum(map(bool, sides)) == 1:
+            min(sides, key=len).add(SEQUENCE)
+    return lambda signal: next(iter(found)) if len(found := layouts[groups.root(signal)]) == 1 else None
+
+
+def _has_space(signal: Signal) -> bool:
+    return math.prod(signal.shape[1:-1]) > 1
+
+
+def _moves_last_axis(step: Step) -> bool:
+    if not (isinstance(step, OperationStep) and step.operation.name == "transpose"):
+        return False
+    permutation = step.operation.settings["permutation"]
+    return permutation[-1] != len(permutation) - 1
+
+
+def _layout_taken(step: Step) -> str | None:
+    """The layout that a layer reads and gives, or None if it takes either."""
+    layer = without_weight_norm(step.layer)
+    if isinstance(step, OperationStep) or isinstance(layer, (*DROPOUTS, layers.Scale)):
+        return None
+    if isinstance(layer, layers.LayerNorm) and len(layer.shape) > 1:
+        return None
+    return IMAGE if isinstance(layer, ON_IMAGES) else SEQUENCE
+
+
+def find_orders(parts: Parts, layout_of: LayoutOf) -> Facts:
+    """The order of each array's last axis. Where there is none, it is PyTorch's."""
+    orders = Facts()
+    in_their_order(parts.fixed, orders)
+    for step in parts.steps:
+        if isinstance(step, OperationStep):
+            fits = _order_operation(step, orders, layout_of)
+        elif step.place in parts.lent:
+            fits = in_their_order(step.inputs + step.outputs, orders)
+        else:
+            fits = _order_layer(step, orders)
+        if not fits:
+            raise step.refusal(
+                "can't do what PyTorch's does: it depends on the order of the features, which differs here. "
+                "PyTorch flattens an image channel by channel, and jaxflux position by position. To have "
+                "PyTorch's order, flatten jnp.moveaxis(x, -1, 1)"
+            )
+    return orders
+
+
+def _order_layer(step: Step, orders: Facts) -> bool:
+    layer = without_weight_norm(step.layer)
+    if isinstance(layer, layers.PixelShuffle):
+        # Of a pixel's block, PyTorch counts the last spatial axis fastest, and Flux the first.
+        [x], rank = step.inputs, len(step.inputs[0].shape) - 2
+        blocks = np.arange(x.shape[-1]).reshape(-1, *[layer.factor] * rank)
+        order = blocks.transpose(0, *range(rank, 0, -1)).ravel()
+        return orders.settle(x, order) and in_their_order(step.outputs, orders)
+    if isinstance(layer, layers.Conv | layers.CrossCor) and layer.groups == 1:
+        return in_their_order(step.inputs, orders)  # Its filters can come in any order.
+    return order_layer(step, orders)
+
+
+def _order_operation(step: OperationStep, orders: Facts, layout_of: LayoutOf) -> bool:
+    name, settings = step.operation.name, step.operation.settings
+    inputs: list[Any] = [x for x in step.inputs if x.shape]
+    if not in_their_order([x for x in inputs if x.constant is not None and not _is_even(x)], orders):
+        return False
+    varying = [x for x in inputs if not _is_even(x)]
+    if not (inputs and step.outputs):
+        return name == "broadcast_in_dim" or in_their_order(step.outputs, orders)
+    x, y, last = inputs[0], step.outputs[0], len(inputs[0].shape) - 1
+    if name == "concatenate" and settings["dimension"] == last:
+        return order_concatenation(inputs, y, orders)
+    if name in REDUCTIONS and last in settings["axes"]:
+        return in_their_order([y], orders)
+    if name == "broadcast_in_dim" and _is_even(y):
+        return in_their_order(varying, orders)
+    if name in ("reshape", "squeeze") and x.shape[-1:] != y.shape[-1:]:
+        return _order_reshape(step, orders, layout_of)
+    keeps = (*ELEMENTWISE, *REDUCTIONS, "broadcast_in_dim", "concatenate", "reshape", "squeeze", "transpose")
+    if name in keeps and not _moves_last_axis(step) and (name != "reshape" or not settings["dimensions"]):
+        return all(orders.tie(x, y) for x in varying)
+    return in_their_order(inputs + step.outputs, orders)
+
+
+def _is_even(value: Any) -> bool:
+    """Whether an array is the same all along its last axis, and so fits any order."""
+    if value.shape[-1] == 1:
+        return True
+    if isinstance(value.constant, np.ndarray):
+        return bool((value.constant == value.constant[..., :1]).all())
+    if value.source is None or value.source.name != "broadcast_in_dim":
+        return False
+    [x], axes = value.source.inputs[:1], value.source.settings["broadcast_dimensions"]
+    return len(value.shape) - 1 not in axes or _is_even(x)
+
+
+def _order_reshape(step: OperationStep, orders: Facts, layout_of: LayoutOf) -> bool:
+    """For a reshape that joins axes into the last one, or splits that one."""
+    deep, flat = sorted(step.inputs[:1] + step.outputs, key=lambda signal: signal.shape[-1:])
+    if _has_space(deep) and deep.shape[-1] > 1:
+        is_flatten = flat.shape[-1] == math.prod(deep.shape[1:]) and not step.operation.settings["dimensions"]
+        if is_flatten and layout_of(deep) is None:
+            raise step.refusal(f"joins or splits samples of shape {deep.shape[1:]}, and {ASK_FOR_LAYOUT}")
+        if layout_of(deep) == IMAGE and not is_flatten:
+            raise step.refusal(
+                f"reshapes between {deep.shape} and {flat.shape}, which mixes the channels with some of the "
+                "other axes, in an order that can't be known. Move the axes to where PyTorch has them first"
+            )
+        if layout_of(deep) == IMAGE:
+            positions = np.arange(flat.shape[-1]).reshape(deep.shape[-1], -1)
+            return in_their_order([deep], orders) and orders.settle(flat, positions.T.ravel())
+    return in_their_order([deep, flat], orders)

@@ -1,0 +1,97 @@
+"""Loaders whose batches are dicts or hold dicts, as PyTorch's give them."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+from training_kit import LINE, X, Y, assert_close
+
+import jaxflux as jf
+
+# Both compute what LINE does.
+PARTS = jf.Chain(lambda x: jf.vcat(x["a"], *x["b"]), LINE)
+INPUTS = {"a": X[:, :1], "b": (X[:, 1:2], X[:, 2:])}
+DATA = {
+    "one input": (LINE, {"image": X, "label": Y}),
+    "several inputs": (PARTS, INPUTS | {"targets": Y}),
+    "a dict of inputs": (PARTS, (INPUTS, Y)),
+}
+
+
+class Tensor:
+    """As much of PyTorch's as jaxflux uses."""
+
+    def __init__(self, array):
+        self.shape, self._array = array.shape, array
+
+    def detach(self):
+        return self
+
+    def __array__(self, dtype=None, copy=None):
+        return self._array
+
+
+class Imitation:
+    """Tuples become lists, as in PyTorch's loaders, and dicts another mapping, as in Hugging Face's."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return map(self.collated, jf.DataLoader(self.data, 20))
+
+    def collated(self, part):
+        if isinstance(part, dict):
+            return collections.UserDict({name: self.collated(entry) for name, entry in part.items()})
+        return list(map(self.collated, part)) if isinstance(part, tuple) else Tensor(part)
+
+
+def pytorch(data):
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    return torch.utils.data.DataLoader([jax.tree.map(lambda a, n=n: a[n], data) for n in range(len(X))], 20)
+
+
+def results(model, data):
+    start = LINE.init(0) if model is LINE else ({}, LINE.init(0))
+    run = jf.train(model, start, jf.mse, data, jf.Descent(0.1), epochs=2, validation=data)
+    figures = jf.evaluate(model, run, data, [jf.mae])
+    return jax.tree.leaves(run.params), run.history, figures, jf.predict(model, run, data)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return results(LINE, jf.DataLoader((X, Y), 20))
+
+
+@pytest.mark.parametrize("loader", [Imitation, pytorch])
+@pytest.mark.parametrize("model, data", DATA.values(), ids=DATA)
+def test_a_loader_trains_evaluates_and_predicts(model, data, loader, expected):
+    assert_close(results(model, loader(data)), expected)
+
+
+def test_our_own_loader_takes_a_dict(expected):
+    assert_close(results(LINE, jf.DataLoader({"x": X, "y": Y}, 20)), expected)
+
+
+def test_a_dict_may_hold_weights():
+    params, weights = LINE.init(0), np.arange(len(X)) % 3
+    figure = lambda data: jf.evaluate(LINE, params, data, [jf.mse])
+    assert figure({"weights": weights, "y": Y, "x": X}) == figure((X, Y, weights)) != figure((X, Y))
+
+
+@pytest.mark.parametrize("data", [X, (X,), {"image": X}, (X, Y)], ids=["array", "tuple", "dict", "pair"])
+def test_predict_needs_no_targets(data):
+    assert_close(jf.predict(LINE, LINE.init(0), Imitation(data)), LINE(LINE.init(0), X))
+
+
+def test_what_is_unclear_is_refused():
+    params = LINE.init(0)
+    with pytest.raises(TypeError, match=r"one of the keys .*'label'.* but has \['image', 'digit'\]"):
+        jf.evaluate(LINE, params, [{"image": X, "digit": Y}], [jf.mse])
+    with pytest.raises(TypeError, match=r"the targets \['y', 'label'\]"):
+        jf.evaluate(LINE, params, [{"x": X, "y": X, "label": Y}], [jf.mse])
+    with pytest.raises(ValueError, match="the data is empty"):
+        jf.predict(LINE, params, iter([]))
+    with pytest.raises(ValueError, match="call predict for each batch"):
+        jf.predict(jf.relu, {}, iter([X, Y]))
