@@ -109,7 +109,8 @@ def test_a_checker_accepts_the_manual_flags_mistakes_and_shows_signatures(checke
 
     false_alarms = [f"{at}: {message}" for at, message in errors.items() if at[1] not in wrong]
     assert not false_alarms, "\n".join(false_alarms)
-    assert [code for code in wrong if ("calls", code) not in errors] == []
+    missed = [code for code in wrong if ("calls", code) not in errors]
+    assert not missed, "\n".join(missed)
     for code, words in REVEALED.items():
         assert re.search(".*".join(rf"\b{word}\b" for word in words.split()), revealed(notes, code)), code
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, overload
+from typing import Any, ParamSpec, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -33,20 +33,23 @@ __all__ = [
 ]
 
 Run = Callable[[Name, Any], Any]
+Inputs = ParamSpec("Inputs")
 
 
-def _on_steps(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+def _on_steps(function: Callable[Inputs, jax.Array]) -> Callable[Inputs, Any]:
     """Lets a function that treats each step by itself take `Padded` sequences, and hand their lengths on."""
 
     @functools.wraps(function)
-    def connection(*xs: Any) -> Any:
-        return over_steps(function, *xs) if xs and all(isinstance(x, Padded) for x in xs) else function(*xs)
+    def connection(*xs: Any, **named: Any) -> Any:
+        if xs and not named and all(isinstance(x, Padded) for x in xs):
+            return over_steps(function, *xs)
+        return function(*xs, **named)
 
     return connection
 
 
 @_on_steps
-def add(*xs: jax.Array) -> jax.Array:
+def add(*xs: Any) -> jax.Array:
     """`x1 + x2 + ...`: Flux's `+` as a connection. `operator.add` and `jnp.add` stand for it too.
 
     >>> jf.add(1, 2, 3)
@@ -56,7 +59,7 @@ def add(*xs: jax.Array) -> jax.Array:
 
 
 @_on_steps
-def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
+def subtract(a: Any, b: Any) -> jax.Array:
     """`a - b`: Flux's `-` as a connection.
 
     >>> jf.subtract(3, 2)
@@ -66,7 +69,7 @@ def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 @_on_steps
-def multiply(*xs: jax.Array) -> jax.Array:
+def multiply(*xs: Any) -> jax.Array:
     """`x1 * x2 * ...`, element by element: Flux's `.*` as a connection.
 
     >>> jf.multiply(2, 3, 4)
@@ -76,7 +79,7 @@ def multiply(*xs: jax.Array) -> jax.Array:
 
 
 @_on_steps
-def vcat(*xs: jax.Array) -> jax.Array:
+def vcat(*xs: Any) -> jax.Array:
     """Joins features or channels: `(..., a)` and `(..., b)` give `(..., a + b)`.
 
     >>> jf.vcat(np.ones((5, 2)), np.ones((5, 3))).shape
