@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import (
     activation_functions,
+    decoding,
     evaluation,
     initialisers,
     labels,
@@ -20,6 +21,7 @@ from . import (
     trees,
 )
 from .activation_functions import *
+from .decoding import *
 from .evaluation import *
 from .initialisers import *
 from .labels import *
@@ -41,6 +43,7 @@ __version__ = "0.1.0"
 if not TYPE_CHECKING:
     __all__ = [
         *activation_functions.__all__,
+        *decoding.__all__,
         *evaluation.__all__,
         *initialisers.__all__,
         *labels.__all__,

@@ -6,6 +6,7 @@ from . import (
     attention,
     base,
     cells,
+    composite,
     containers,
     convolution,
     dense,
@@ -25,6 +26,7 @@ from . import (
 from .attention import *
 from .base import *
 from .cells import *
+from .composite import *
 from .containers import *
 from .convolution import *
 from .dense import *
@@ -47,6 +49,7 @@ if not TYPE_CHECKING:
         *attention.__all__,
         *base.__all__,
         *cells.__all__,
+        *composite.__all__,
         *containers.__all__,
         *convolution.__all__,
         *dense.__all__,

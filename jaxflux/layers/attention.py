@@ -15,6 +15,7 @@ from ..activation_functions import identity
 from ..arrays import Tree, as_array, is_float, to_dtype, widened
 from ..descriptions import renamed
 from ..initialisers import Initialiser, glorot_uniform
+from ..traces.memory import Memory, remembered
 from .base import Key, Layer
 from .calling import compute_dtype
 from .dense import Dense
@@ -62,20 +63,22 @@ def dot_product_attention(
     *,
     mask: Any = None,
     nheads: int = 1,
+    causal: bool = False,
     fdrop: Callable[[jax.Array], jax.Array] = identity,
 ) -> tuple[jax.Array, jax.Array]:
     """`(weights @ v, weights)` with `weights = fdrop(softmax(q @ k.T / sqrt(d) + bias))`, for each head.
 
     `q` is `(N, queries, nheads * d)`, `k` is `(N, keys, nheads * d)` and `v` is `(N, keys, features)`.
     `bias` and the boolean `mask`, where True means "attend", broadcast to the weights' shape,
-    `(N, nheads, queries, keys)`. A query that may attend to nothing gets weights of zero.
+    `(N, nheads, queries, keys)`. With `causal`, no step sees a later one. A query that may attend to nothing
+    gets weights of zero.
 
     >>> q, k, v = np.ones((1, 2)), np.ones((3, 2)), np.array([[1.0], [3.0], [50.0]])
     >>> output, weights = jf.dot_product_attention(q, k, v, mask=[True, True, False])
     >>> output.tolist(), weights.tolist()
     ([[2.0]], [[[0.5, 0.5, 0.0]]])
     """
-    return _attention(q, k, v, bias, mask, nheads, fdrop)
+    return _attention(q, k, v, bias, mask, nheads, fdrop, causal)
 
 
 def _attention(
@@ -93,6 +96,8 @@ def _attention(
     dtype = jnp.result_type(q, k, v)
     if problem := _mismatch(q, k, v, nheads):
         raise ValueError(f"attention needs {problem}, but got the shapes {q.shape}, {k.shape} and {v.shape}")
+    if is_causal and q.shape[-2] != k.shape[-2]:
+        raise ValueError(f"causal=True needs as many queries as keys, not {q.shape[-2]} and {k.shape[-2]}")
     batch, shape = q.shape[:-2], (*q.shape[:-2], nheads, q.shape[-2], k.shape[-2])
     q, k, v = (
         widened(x).reshape(math.prod(batch), x.shape[-2], nheads, x.shape[-1] // nheads) for x in (q, k, v)
@@ -108,7 +113,21 @@ def _attention(
         weights = fdrop(kernels.attention_weights(q, k, bias, mask, is_causal).reshape(shape))
         y = kernels.weigh_values(weights.reshape(v.shape[0], *shape[-3:]), v) if y is None else y
         weights = weights.astype(dtype)
+    if is_causal and bias is None and mask is None and fdrop is identity:
+        y = remembered(y, Memory(_empty_cache, _attend_to_cache), (), (q, k, v))
     return y.reshape(*batch, shape[-2], nheads * v.shape[-1]).astype(dtype), weights
+
+
+def _empty_cache(_: Tree, sequences: Tree) -> Tree:
+    return [jnp.zeros(x.shape, x.dtype) for x in sequences[1:]]
+
+
+def _attend_to_cache(cache: Tree, position: Any, _: Tree, pieces: Tree) -> tuple[jax.Array, Tree]:
+    """Adds the new keys and values to the cache, and lets each new query see those up to its own step."""
+    q, *new = pieces
+    k, v = (jax.lax.dynamic_update_slice_in_dim(old, x, position, 1) for old, x in zip(cache, new))
+    is_seen = jnp.arange(k.shape[1])[None] <= position + jnp.arange(q.shape[1])[:, None]
+    return kernels.weigh_values(kernels.attention_weights(q, k, None, is_seen, False), v), [k, v]
 
 
 def _with_one_batch_axis(array: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -256,10 +275,6 @@ class MultiHeadAttention(Layer):
         if min(q.ndim, k.ndim) < 2:
             return None  # _attention names the fault.
         masks = [] if given is None else [given]
-        if self.causal and q.shape[-2] != k.shape[-2]:
-            raise ValueError(
-                f"causal=True needs as many queries as keys, not {q.shape[-2]} and {k.shape[-2]}"
-            )
         for sequence, other_axis in zip(sequences, (-1, -2, -2)):
             if isinstance(sequence, Padded):
                 masks.append(jnp.expand_dims(sequence.mask, (-3, other_axis)))

@@ -42,7 +42,7 @@ def activations(model: Layer, params: Tree, x: Any) -> tuple[Any, ...]:
     [(5, 3), (5, 1)]
     """
     outputs = _record(model, params, x)
-    return tuple(outputs[name,] for name in model.children()) or (outputs[()],)
+    return tuple(outputs.get((name,)) for name in model.children()) or (outputs[()],)
 
 
 def outputsize(model: Any, *shapes: tuple[int, ...], padbatch: bool = False) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from .. import kernels
 from ..activation_functions import tanh
 from ..arrays import Tree
+from ..traces.memory import Memory, remembered
 from ..trees import in_state
 from .base import Activation, Key, Layer
 from .calling import compute_dtype
@@ -68,14 +69,28 @@ class _Recurrent(Layer):
         return cell.init(key, (first, batch_state(self, self._starter, state, x.shape[:time], None)))
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
+        x, padded, first, time = self._unpack(x)
+        first = batch_state(self, self._starter, first, x.shape[:time], compute_dtype(params))
+        mask = None if padded is None else padded.mask.T
+        y, state, params = self._scan(params, first, x, time, mask, training, key)
+        if padded is not None:
+            y = jax.tree.map(lambda y: cleared(Padded(y, padded.lengths)), y)
+        elif time:
+            y = remembered(y, Memory(lambda fixed, _: fixed[1], self._advance), (params, first), x)
+        return ((y, state) if vars(self)["return_state"] else y), params
+
+    def _advance(self, state: Tree, position: Any, fixed: Tree, x: jax.Array) -> tuple[Any, Tree]:
+        return self._scan(fixed[0], state, x, 1, None, False, None)[:2]
+
+    def _scan(
+        self, params: Tree, state: Tree, x: jax.Array, time: int, mask: Any, training: bool, key: Key
+    ) -> tuple[Any, Tree, Tree]:
+        """The outputs, the last state and the parameters, from a first state."""
         cell = self._cell
-        x, padded, state, time = self._unpack(x)
-        state = batch_state(self, self._starter, state, x.shape[:time], compute_dtype(params))
         if not jax.typeof(x).sharding.mesh.empty:
             # A loop's state must be spread over the devices from the start as its input will spread it.
             zeros = jnp.zeros_like(x[(slice(None),) * time + (0,) * (x.ndim - time)], bool)
             state = jax.tree.map(lambda a: a + aligned(zeros, a).astype(a.dtype), state)
-        mask = None if padded is None else padded.mask.T
         # A subclass that writes its own forward or apply has to be run through it.
         in_halves = isinstance(cell, Cell) and (type(cell).forward, type(cell).apply) == (
             Cell.forward,
@@ -86,10 +101,7 @@ class _Recurrent(Layer):
             state, y = _run_in_halves(cell, params, state, jnp.moveaxis(x, time, 0), mask)
         else:
             state, y, params = self._run_whole(params, state, jnp.moveaxis(x, time, 0), mask, training, key)
-        y = jax.tree.map(lambda y: jnp.moveaxis(y, 0, time), y)
-        if padded is not None:
-            y = jax.tree.map(lambda y: cleared(Padded(y, padded.lengths)), y)
-        return ((y, state) if vars(self)["return_state"] else y), params
+        return jax.tree.map(lambda y: jnp.moveaxis(y, 0, time), y), state, params
 
     def _run_whole(
         self, params: Tree, state: Tree, x: jax.Array, mask: Any, training: bool, key: Key

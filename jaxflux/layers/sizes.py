@@ -48,6 +48,9 @@ def describe_place(place: tuple[int | str, ...]) -> str:
     return "model" + "".join(f"[{step!r}]" for step in place)
 
 
+NEEDS_EXAMPLE = "takes a size from its input, so pass a batch as the example: model.init(seed, example)"
+
+
 class NoExample:
     """What `setup` gets as `x` when `init` had no example. Asking for its shape explains the remedy."""
 
@@ -55,10 +58,7 @@ class NoExample:
         self.layer = layer
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise SizeError(
-            self.layer,
-            "takes a size from its input, so pass a batch as the example: model.init(seed, example)",
-        )
+        raise SizeError(self.layer, NEEDS_EXAMPLE)
 
     shape = ndim = dtype = size = property(_refuse)
     __len__ = __getitem__ = __array__ = _refuse

@@ -106,6 +106,9 @@ def remove_weight_norms(model: Layer, params: Tree) -> tuple[Layer, Tree]:
             return tuple(map(swapped, argument))
         return changed.get(argument, argument) if isinstance(argument, Layer) else argument
 
-    model = model._with_fields(**{name: swapped(value) for name, value in vars(model)["_fields"].items()})
+    if hasattr(model, "_with_children"):
+        model = model._with_children({name: layer for name, (layer, _) in plain.items()})
+    else:
+        model = model._with_fields(**{name: swapped(value) for name, value in vars(model)["_fields"].items()})
     new = {name: entry for name, (_, entry) in plain.items()}
     return model, params | new if isinstance(params, dict) else tuple(new.values())

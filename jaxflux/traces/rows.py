@@ -35,7 +35,7 @@ _LOCAL = """
 """.split()  # noqa: SIM905
 _LOOPS = ("cond", "scan", "while")
 # These settings repeat the shapes, which are compared anyway.
-_SHAPES = ("shape", "new_sizes", "limit_indices", "slice_sizes")
+SHAPES = ("shape", "new_sizes", "limit_indices", "slice_sizes")
 # A mean of what these make of their operands is what they make of the operands' means.
 _LINEAR = ("broadcast_in_dim", "convert_element_type", "neg", "reduce_sum", "reshape", "squeeze")
 _SUM, _COUNT, _MEAN = "sum", "count", "mean"
@@ -68,6 +68,11 @@ def is_mean_over_rows(whole: Graph, part: Graph, rows: tuple[int, int]) -> bool:
     """Whether the function's value on a batch is the mean of its values on parts, weighted by their rows."""
     proof = _Proof(*rows, sums=True)
     return not any(proof.follow(whole, part)) and all(proof.totals.get(y) == _MEAN for y in whole.outputs)
+
+
+def obstacle_in(whole: Operation, part: Operation, rows: tuple[int, int]) -> str | None:
+    """How one operation stands in the way, if its operands correspond. A loop's body isn't looked at."""
+    return _Proof(*rows, sums=False)._obstacle(whole, part, None)
 
 
 class _Proof:
@@ -130,12 +135,12 @@ class _Proof:
             return True
         return False
 
-    def _obstacle(self, one: Operation, other: Operation, twins: dict[Value, Value]) -> str | None:
+    def _obstacle(self, one: Operation, other: Operation, twins: dict[Value, Value] | None) -> str | None:
         inputs, outputs = (
             self._pairs(one.inputs, other.inputs, twins),
             self._pairs(one.outputs, other.outputs),
         )
-        if plain_settings(one, _SHAPES) != plain_settings(other, _SHAPES):
+        if plain_settings(one, SHAPES) != plain_settings(other, SHAPES):
             return ORDERS
         if len(inputs) < len(one.inputs):
             # A constant follows the number of rows, if only to wrap a negative index round.

@@ -1,8 +1,20 @@
 """Each example reaches the figure that docs/examples.md states."""
 
+import numpy as np
 import pytest
 
-from examples import char_lstm, gan, physics_informed, residual_cnn, tabular, transformer, variable_length
+from examples import (
+    char_lstm,
+    gan,
+    gpt,
+    neural_ode,
+    physics_informed,
+    residual_cnn,
+    tabular,
+    transformer,
+    vae,
+    variable_length,
+)
 
 
 @pytest.mark.slow
@@ -20,6 +32,23 @@ def test_the_lstm_predicts_characters():
 
 def test_the_transformer_sorts():
     assert transformer.main()["wholly_sorted"] >= 0.97
+
+
+def test_the_gpt_spells_backwards(capsys):
+    figures = gpt.main()
+    assert figures["spelt_right"] >= 0.98 and figures["sample"][5:9] == figures["sample"][3::-1]
+    # Of a line's nine targets, three are letters that no model can foresee.
+    assert figures["loss"] == pytest.approx(3 * np.log(8) / 9, abs=0.02)
+    assert "step 200: loss" in capsys.readouterr().out
+
+
+def test_the_vae_finds_the_distribution():
+    figures = vae.main()
+    assert figures["nats_from_perfect"] < 0.05 and figures["covariance_error"] < 0.05
+
+
+def test_the_neural_ode_finds_the_equation():
+    assert neural_ode.main()["slope_error"] < 0.15
 
 
 def test_the_network_solves_the_equation():

@@ -30,7 +30,7 @@ def random_params(layer, x):
 
 def test_no_public_layer_is_missing():
     public = {value for value in map(vars(jf).get, jf.__all__) if isinstance(value, type)}
-    layers = {cls for cls in public if issubclass(cls, jf.Layer)} - {jf.Layer}
+    layers = {cls for cls in public if issubclass(cls, jf.Layer)} - {jf.Layer, jf.Composite}
     assert layers == {type(example.layer) for example in EXAMPLES.values()}
 
 
