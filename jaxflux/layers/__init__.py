@@ -7,6 +7,7 @@ from . import (
     base,
     bidirectional,
     cells,
+    composite,
     containers,
     convolution,
     dense,
@@ -28,6 +29,7 @@ from .attention import *
 from .base import *
 from .bidirectional import *
 from .cells import *
+from .composite import *
 from .containers import *
 from .convolution import *
 from .dense import *
@@ -52,6 +54,7 @@ if not TYPE_CHECKING:
         *base.__all__,
         *bidirectional.__all__,
         *cells.__all__,
+        *composite.__all__,
         *containers.__all__,
         *convolution.__all__,
         *dense.__all__,
