@@ -1,10 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
-import collections
-import itertools
 import os
 import signal
-import zlib
 from pathlib import Path
 
 import hypothesis
@@ -22,18 +19,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None
 )
 hypothesis.settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--cases", choices=["even", "odd"], help="half of the tests, and of each one's cases")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.option.cases:
-        numbers, wanted = collections.defaultdict(itertools.count), config.option.cases == "odd"
-        # Each test starts on a side that its name decides, so those with a single case are shared too.
-        side = lambda name: (zlib.adler32(name.encode()) + next(numbers[name])) % 2
-        items[:] = [item for item in items if side(item.nodeid.partition("[")[0]) == wanted]
 
 
 @pytest.fixture(autouse=True)

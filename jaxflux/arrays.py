@@ -30,7 +30,7 @@ def as_array(value: Any) -> Any:
             if array.dtype.kind != "O" or any(isinstance(cell, str) for cell in array.flat):
                 raise TypeError(array.dtype)
             return array.astype(np.float64)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise TypeError(
                 f"expected numbers, but got {type(value).__name__} with values such as "
                 f"{array.ravel()[:3].tolist()}; encode labels with jf.onehotbatch"

@@ -137,7 +137,7 @@ class Decoder:
     _model: Layer = dataclasses.field(metadata={"static": True})
     _steps: _Steps = dataclasses.field(metadata={"static": True})
 
-    def step(self, x: Any) -> tuple[Any, "Decoder"]:
+    def step(self, x: Any) -> tuple[Any, Decoder]:
         """The outputs for the next steps `x`, `(N, any number, ...)`, and the decoder that has seen them."""
         steps, x = self._steps, _converted(self._model, self.params, x)
         if _one_step(x) != steps.x:

@@ -4,15 +4,14 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
+from annotationlib import Format, get_annotations
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
 from .arrays import Signature
-
-Result = TypeVar("Result")
 
 _LINE_WIDTH = 88
 _PLAIN = (bool, int, float, str, type(None), Signature, jax.tree_util.PyTreeDef)
@@ -39,7 +38,7 @@ class _FrozenAfterInit(type):
         constructor = cls.__init__  # type: ignore[misc]
         if constructor is object.__init__:
             return inspect.Signature()
-        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        parameters = list(parameters_of(constructor).values())[1:]
         return inspect.Signature([p.replace(name=_aliases(cls).get(p.name, p.name)) for p in parameters])
 
     # A type checker would take this for the constructor of every subclass.
@@ -72,18 +71,18 @@ class Description(metaclass=_FrozenAfterInit):
         for name in ("__repr__", "__eq__", "__hash__"):
             if name not in vars(cls):
                 setattr(cls, name, getattr(cls, name))
-        own, inherited = inspect.get_annotations(cls), getattr(cls, "__dataclass_fields__", {})
-        for name in vars(cls).keys() & inherited.keys() - own.keys():
+        own, inherited = annotated_names(cls), getattr(cls, "__dataclass_fields__", {})
+        for name in vars(cls).keys() & inherited.keys() - set(own):
             if inherited[name] in dataclasses.fields(cls):  # type: ignore[arg-type]
                 raise TypeError(
                     f"{cls.__name__}.{name} would have no effect, as the constructor sets that field. To "
                     f"change its default, annotate it, as in `{name}: object = ...`"
                 )
-        takes_any = (
-            inspect.isfunction(cls.__init__) and inspect.getfullargspec(inspect.unwrap(cls.__init__)).varargs
+        takes_any = inspect.isfunction(cls.__init__) and any(
+            one.kind is one.VAR_POSITIONAL for one in parameters_of(cls.__init__).values()
         )
         if own and takes_any and "__init__" not in vars(cls):
-            _add_keywords(cls, list(own))
+            _add_keywords(cls, own)
         elif own:
             dataclasses.dataclass(
                 cls, init=init and "__init__" not in vars(cls), repr=False, eq=False, frozen=True
@@ -119,7 +118,7 @@ class Description(metaclass=_FrozenAfterInit):
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
         by_position = True
-        for name, parameter in list(inspect.signature(type(self).__init__).parameters.items())[1:]:
+        for name, parameter in list(parameters_of(type(self).__init__).items())[1:]:
             value = getattr(self, name, parameter.default)
             if value is parameter.empty or by_value(value) == by_value(parameter.default):
                 by_position = False
@@ -247,7 +246,7 @@ def is_builtin(value: Any) -> bool:
     return public_name(value) is not None or any(value is known for known in _FIXED)
 
 
-def cached_for_builtins(function: Callable[..., Result]) -> Callable[..., Result]:
+def cached_for_builtins[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """Remembers results only for jaxflux's own objects. A user's function may read a global that changes."""
     remembered: Any = functools.lru_cache(256)(lambda key, x64: [])
 
@@ -262,12 +261,16 @@ def cached_for_builtins(function: Callable[..., Result]) -> Callable[..., Result
     return cached
 
 
-def parameters_of(function: Any) -> list[str]:
-    """The names of a function's parameters, as far as Python can tell them."""
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """A function's parameters, as far as Python can tell them. Annotations may name what doesn't exist."""
     try:
-        return list(inspect.signature(function).parameters)
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
     except ValueError:
-        return []
+        return {}
+
+
+def annotated_names(cls: type) -> list[str]:
+    return list(get_annotations(cls, format=Format.FORWARDREF))
 
 
 def public_name(value: Any) -> str | None:

@@ -128,7 +128,7 @@ class _Tally:
         self._values: list[tuple[Any, Signature, float]] = []
         self._kept: dict[int, list[Tree]] = {}
 
-    def add(self, group: list[Part]) -> "_Tally":
+    def add(self, group: list[Part]) -> _Tally:
         if self._is_mean is not False:
             shown = self._metric.shown(*_joined([arguments for _, arguments in group]))
             if not count_numbers(shown[0]):

@@ -9,7 +9,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, overload
+from typing import Any, Concatenate, Protocol, overload
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,6 @@ __all__ = [
 ]
 
 Shape = tuple[int, ...]
-Settings = ParamSpec("Settings")
 
 _SHARED_LENGTHS = (2**15, 2**18)
 
@@ -47,7 +46,7 @@ class Initialiser(Protocol):
     def __call__(self, key: jax.Array, shape: Shape, /) -> Any: ...
 
 
-class _WithSettings(Protocol[Settings]):
+class _WithSettings[**Settings](Protocol):
     """One of Flux's initialisers, as a type checker sees it."""
 
     @overload
@@ -58,7 +57,9 @@ class _WithSettings(Protocol[Settings]):
     def __call__(self, *args: Settings.args, **settings: Settings.kwargs) -> Initialiser: ...
 
 
-def _initialiser(draw: Callable[Concatenate[jax.Array, Shape, Settings], Any]) -> _WithSettings[Settings]:
+def _initialiser[**Settings](
+    draw: Callable[Concatenate[jax.Array, Shape, Settings], Any],
+) -> _WithSettings[Settings]:
     """Lets `draw` take a seed for a key and a number for a shape, or its keywords alone."""
 
     @functools.wraps(draw)

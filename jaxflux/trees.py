@@ -34,7 +34,7 @@ class Frozen(dict[str, Any]):
         return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> "Frozen":
+    def tree_unflatten(cls, names: tuple[str, ...], values: Any) -> Frozen:
         return cls(zip(names, values))
 
 

@@ -93,7 +93,10 @@ def PReLU(channels=1):
 def _taps(kernel, counts, stride, dilation):
     """Each place in the kernel, and the positions of the larger image that it meets."""
     for tap in np.ndindex(kernel):
-        yield tap, [slice(k * dilation, k * dilation + (n - 1) * stride + 1, stride) for k, n in zip(tap, counts)]
+        yield (
+            tap,
+            [slice(k * dilation, k * dilation + (n - 1) * stride + 1, stride) for k, n in zip(tap, counts)],
+        )
 
 
 def Conv(inputs, outputs, kernel, stride=1, padding=0, dilation=1, groups=1):
@@ -183,7 +186,9 @@ def _recurrent(step, gates):
                 arrays[f"bias_{part}_l{depth}{direction}"] = normal(gates * size) if bias else None
 
         def run(x, name):
-            linear = lambda part, x: x @ arrays[f"weight_{part}{name}"].T + (arrays[f"bias_{part}{name}"] if bias else 0)
+            linear = lambda part, x: (
+                x @ arrays[f"weight_{part}{name}"].T + (arrays[f"bias_{part}{name}"] if bias else 0)
+            )
             h = c = np.zeros((len(x), size))
             y, times = np.zeros((*x.shape[:2], size)), range(x.shape[1])
             for t in reversed(times) if name.endswith("reverse") else times:

@@ -96,7 +96,7 @@ def test_a_plain_program_holds_only_jaxs_own_operations():
 
 
 @pytest.mark.parametrize(
-    "layer", [jf.Dense(3, 3, jf.softplus), jf.LayerNorm(3, jf.relu), jf.GRU(3, 3), jf.softmax]
+    "layer", [jf.Dense(3, 3, jf.softplus), jf.LayerNorm(3, jf.relu), jf.GRU(3, 3), jf.softmax, jf.celu]
 )
 def test_taylor_mode(layer):
     model, x = jf.Chain(jf.Dense(3, 3, jf.tanh), layer), jnp.asarray(X[:4])

@@ -60,7 +60,7 @@ class DataLoader:
         self._passes = 0
         self._block: tuple[tuple[int, int], np.ndarray] | None = None
 
-    def holding(self, data: Tree) -> "DataLoader":
+    def holding(self, data: Tree) -> DataLoader:
         """A loader with these settings, for other data of as many rows."""
         return DataLoader(data, self.batch_size, shuffle=self.shuffle, partial=self.partial, seed=self.seed)
 
@@ -116,7 +116,7 @@ class DataLoader:
         return (self.data,), (self.rows, self.batch_size, self.shuffle, self.partial, self.seed)
 
     @classmethod
-    def tree_unflatten(cls, settings: tuple[Any, ...], children: Any) -> "DataLoader":
+    def tree_unflatten(cls, settings: tuple[Any, ...], children: Any) -> DataLoader:
         loader = object.__new__(cls)
         loader.rows, loader.batch_size, loader.shuffle, loader.partial, loader.seed = settings
         loader.data, loader._passes, loader._block = children[0], 0, None

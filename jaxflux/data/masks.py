@@ -48,6 +48,6 @@ def _followed_inputs(model: Layer, params: Signature, x: Signature) -> list[int]
             try:
                 followed += [place] * is_followed(chosen)
                 break
-            except (TypeError, ValueError, IndexError):
+            except TypeError, ValueError, IndexError:
                 continue
     return followed

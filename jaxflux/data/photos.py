@@ -60,7 +60,7 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
                 if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
                     raise Image.DecompressionBombError
                 yield image
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        except Image.DecompressionBombError, Image.DecompressionBombWarning:
             raise ValueError(
                 f"{path} is too large, with more than {Image.MAX_IMAGE_PIXELS:,} pixels; "
                 "shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS"

@@ -16,29 +16,29 @@ class Value:
     def __init__(self, builder: Builder, name: str) -> None:
         self.builder, self.name = builder, name
 
-    def call(self, operator: str, *operands: Any) -> "Value":
+    def call(self, operator: str, *operands: Any) -> Value:
         names = (x.name if isinstance(x, Value) else self.builder.weight(x, "float") for x in operands)
         return Value(self.builder, self.builder.emit(operator, *names))
 
-    def __add__(self, other: Any) -> "Value":
+    def __add__(self, other: Any) -> Value:
         return self.call("Add", self, other)
 
-    def __sub__(self, other: Any) -> "Value":
+    def __sub__(self, other: Any) -> Value:
         return self.call("Sub", self, other)
 
-    def __mul__(self, other: Any) -> "Value":
+    def __mul__(self, other: Any) -> Value:
         return self.call("Mul", self, other)
 
-    def __truediv__(self, other: Any) -> "Value":
+    def __truediv__(self, other: Any) -> Value:
         return self.call("Div", self, other)
 
-    def __rtruediv__(self, other: Any) -> "Value":
+    def __rtruediv__(self, other: Any) -> Value:
         return self.call("Div", other, self)
 
-    def of(self, operator: str) -> "Value":
+    def of(self, operator: str) -> Value:
         return self.call(operator, self)
 
-    def choose(self, limit: float, below: Any, otherwise: Any) -> "Value":
+    def choose(self, limit: float, below: Any, otherwise: Any) -> Value:
         return self.call("Where", self.call("Less", self, limit), below, otherwise)
 
 

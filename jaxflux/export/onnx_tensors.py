@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
 class Builder:
     """The body of a loop has a builder of its own, which shares the names and weights of `outer`."""
 
-    def __init__(self, real: np.dtype, first_input: str, outer: "Builder | None" = None) -> None:
+    def __init__(self, real: np.dtype, first_input: str, outer: Builder | None = None) -> None:
         self.real, self.first_input = real, first_input
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
         self.weights: dict[Any, Any] = outer.weights if outer else {}

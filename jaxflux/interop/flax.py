@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..arrays import Tree
-from ..descriptions import as_code, by_value
+from ..descriptions import as_code, by_value, parameters_of
 from ..layers.base import Key, Layer
 from ..layers.nesting import as_layer
 from ..layers.sizes import NoExample
@@ -110,7 +109,7 @@ class from_flax(Layer):
     def _in_mode(self, training: bool) -> tuple[Any, dict[str, bool]]:
         """The module and the keywords of its call, set for training or for inference."""
         mode = {name: training == in_training for name, in_training in _MODES.items()}
-        accepted = inspect.signature(self.module.__call__).parameters
+        accepted = parameters_of(self.module.__call__)
         # Flax refuses a setting that is both a field and an argument.
         fields = {
             field.name: None if field.name in accepted else mode[field.name]

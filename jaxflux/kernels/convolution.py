@@ -71,7 +71,7 @@ class _Convolution(Einsum):
     @classmethod
     def of(
         cls, batch: int, weight: Shape, windows: tuple[Window, ...], groups: int, flipped: bool
-    ) -> "_Convolution":
+    ) -> _Convolution:
         (*taps, c, outputs), (before, after) = weight, zip(*((w.inputs, w.outputs) for w in windows))
         shapes = (batch, *before, groups * c), weight, (batch, *after, outputs)
         if all(window == (window.inputs, window.inputs, 1, 1, window.dilation, 0) for window in windows):

@@ -118,11 +118,11 @@ class Layer(Description):
         """Inference: no randomness, and the statistics are only read."""
         return self.apply(params, x)[0]
 
-    def children(self) -> dict[Any, "Layer"]:
+    def children(self) -> dict[Any, Layer]:
         """The layers inside this one, in order, each under its key in the parameters."""
         return {}
 
-    def _with_children(self, children: dict[Any, "Layer"]) -> Self:
+    def _with_children(self, children: dict[Any, Layer]) -> Self:
         """A copy that holds these layers: each in the field of its name, or else where its forerunner was."""
         fields, old = vars(self)["_fields"], self.children()
         changed = {name: child._as_written for name, child in children.items() if child != old[name]}
@@ -141,7 +141,7 @@ class Layer(Description):
         """What stands for this layer among a container's arguments."""
         return self
 
-    def split_activation(self) -> tuple["Layer", Activation | None]:
+    def split_activation(self) -> tuple[Layer, Activation | None]:
         """This layer without its final activation, and that activation; None where it isn't known."""
         return self, None
 

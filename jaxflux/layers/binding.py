@@ -38,7 +38,7 @@ class Group(Container, builtin=True):
 class Layers:
     """The fields of a `Composite`, bound for one run of `compose`. Settings are as they were given."""
 
-    def __init__(self, run: "_Run") -> None:
+    def __init__(self, run: _Run) -> None:
         self._run = run
         vars(self).update(vars(run.owner)["_fields"])
         vars(self).update({name: _bound(run, (name,), child) for name, child in run.owner.children().items()})
@@ -67,7 +67,7 @@ class Layers:
 class Bound:
     """One layer of a `Composite`, called as a function of its input alone."""
 
-    def __init__(self, run: "_Run", place: Place) -> None:
+    def __init__(self, run: _Run, place: Place) -> None:
         self._run, self._place = run, place
 
     def __call__(self, x: Any, /, *others: Any, training: bool | None = None, key: Any = None) -> Any:
@@ -88,7 +88,7 @@ class Bound:
         return f"layers.{self._place[0]}" + "".join(f"[{index}]" for index in self._place[1:])
 
 
-def _bound(run: "_Run", place: Place, layer: Layer) -> Any:
+def _bound(run: _Run, place: Place, layer: Layer) -> Any:
     if isinstance(layer, Group):
         return tuple(_bound(run, (*place, index), member) for index, member in layer.children().items())
     return Bound(run, place)

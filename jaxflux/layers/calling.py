@@ -5,7 +5,7 @@ import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from ..trees import STATE, Frozen, cast, in_state
 from .fit import check_params
 from .padded import Padded, cleared, without_lengths
 from .sizes import NoExample, SizeError
-
-Apply = TypeVar("Apply", bound=Callable[..., tuple[Any, Tree]])
 
 # True while jaxflux itself is tracing, where compiling a layer separately would gain nothing.
 _inlined = contextvars.ContextVar("inlined", default=False)
@@ -69,7 +67,7 @@ def compute_dtype(params: Tree) -> Any:
     return functools.reduce(jnp.promote_types, dtypes) if dtypes else None
 
 
-def guarded(apply: Apply) -> Apply:
+def guarded[Apply: Callable[..., tuple[Any, Tree]]](apply: Apply) -> Apply:
     """The `apply` that users call, from the one that a layer wrote."""
     traced = functools.partial(_traced, apply)
 
@@ -154,7 +152,9 @@ def _input_dtype(params: Tree) -> Any:
     return jnp.dtype(jnp.float32) if _is_short(dtype := compute_dtype(params)) else dtype
 
 
-def _traced(apply: Apply, layer: Any, params: Tree, x: Any, training: bool, key: Any) -> tuple[Any, Tree]:
+def _traced[Apply: Callable[..., tuple[Any, Tree]]](
+    apply: Apply, layer: Any, params: Tree, x: Any, training: bool, key: Any
+) -> tuple[Any, Tree]:
     given, dtype = params, compute_dtype(params)
     if layer._computes:
         check_params(layer, params)

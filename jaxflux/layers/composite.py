@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 
 from ..arrays import Tree
+from ..descriptions import annotated_names
 from ..trees import STATE
 from .base import Key, Layer
 from .binding import Applying, Group, Layers, SettingUp
@@ -38,7 +39,7 @@ class Composite(Container):
     _computes = False
 
     def __init_subclass__(cls, **options: Any) -> None:
-        for name in inspect.get_annotations(cls):
+        for name in annotated_names(cls):
             _check_name(cls, name)
         super().__init_subclass__(**options)
 

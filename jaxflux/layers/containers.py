@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec, Self, overload
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +33,9 @@ __all__ = [
 ]
 
 Run = Callable[[Name, Any], Any]
-Inputs = ParamSpec("Inputs")
 
 
-def _on_steps(function: Callable[Inputs, jax.Array]) -> Callable[Inputs, Any]:
+def _on_steps[**Inputs](function: Callable[Inputs, jax.Array]) -> Callable[Inputs, Any]:
     """Lets a function that treats each step by itself take `Padded` sequences, and hand their lengths on."""
 
     @functools.wraps(function)

@@ -3,7 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from ..arrays import Signature
 from ..descriptions import cached_for_builtins
 from ..traces.graph import trace
 from ..traces.rows import is_mean_over_rows
-
-Loss = TypeVar("Loss", bound=Callable[..., Any])
 
 # Kinds of prediction: any numbers that are compared with the targets as they are; unbounded scores of two
 # classes or of several; chances that stand alone or add up to 1; a distance.
@@ -65,7 +63,9 @@ class LossTraits(NamedTuple):
 _calls = contextvars.ContextVar[list[tuple[Any, ...]] | None]("calls", default=None)
 
 
-def declares(takes: str, labels: Labels, *, is_mean: bool = True) -> Callable[[Loss], Loss]:
+def declares[Loss: Callable[..., Any]](
+    takes: str, labels: Labels, *, is_mean: bool = True
+) -> Callable[[Loss], Loss]:
     def decorate(function: Any) -> Any:
         @functools.wraps(function)
         def loss(prediction: Any, target: Any, **keywords: Any) -> Any:

@@ -1,7 +1,6 @@
 """A function of `(prediction, target)` as a metric: what it is shown, and whether it is a mean."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,7 +37,11 @@ def by_name(metrics: Any, taken: tuple[str, ...] = ()) -> dict[str, Callable[...
 
 def prediction_first(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, or one with our order of arguments if it names its first `y_true`, as Keras does."""
-    if is_builtin(function) or scikit.is_scikits(function) or parameters_of(function)[:1] != ["y_true"]:
+    if (
+        is_builtin(function)
+        or scikit.is_scikits(function)
+        or next(iter(parameters_of(function)), "") != "y_true"
+    ):
         return function
     return functools.wraps(function)(lambda prediction, y, **options: function(y, prediction, **options))
 
@@ -96,10 +99,7 @@ class Metric(Description, builtin=True):
     def _keyword(self) -> str | None:
         """The name under which the function takes weights, if it does."""
         names = parameters_of(self.function)
-        takes_any = (
-            names
-            and inspect.signature(self.function).parameters[names[-1]].kind is inspect.Parameter.VAR_KEYWORD
-        )
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in names.values())
         return next(
             (name for name in ("weights", "sample_weight") if name in names), "weights" if takes_any else None
         )

@@ -1,12 +1,12 @@
 """scikit-learn's metrics, which take the truth first, and then values, classes or probabilities."""
 
 import functools
-import inspect
 import sys
 from typing import Any
 
 import numpy as np
 
+from ..descriptions import parameters_of
 from ..losses.traits import CHANCE, CHANCES, LOGIT, VALUES
 from .reading import AMBIGUOUS, UNTOLD, Reading, threshold_for
 
@@ -32,7 +32,7 @@ def measure(function: Any, reading: Reading, output: Any, y: Any, weights: Any =
             raise ValueError("scikit-learn's metrics take one weight a sample, not one for each column")
         weights = np.broadcast_to(weights[..., 0], samples).ravel()
         output, y, keywords["sample_weight"] = (array[weights != 0] for array in (output, y, weights))
-    plain, parameters = getattr(function, "func", function), inspect.signature(function).parameters
+    plain, parameters = getattr(function, "func", function), parameters_of(function)
     if "sample_weight" not in parameters:
         keywords.clear()
     if plain.__module__.endswith("_regression") or plain.__name__ in _RANKINGS.split():

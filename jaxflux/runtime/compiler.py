@@ -79,9 +79,6 @@ def jit_program(
             return lambda constants, arguments: compiled(constants, arguments)[:-1]
     # XLA would run even some large loops as one kernel on one thread, and such a kernel can't hold a barrier.
     skipped.append("small-while-loop-hoisting")
-    if jax.__version_info__ < (0, 12):
-        # These versions drop barriers before they fuse.
-        skipped.append("cse_barrier_expander")
     return jit(compiler_options=options | _usable({"xla_disable_hlo_passes": ",".join(skipped)}, platform))
 
 

@@ -23,7 +23,7 @@ class Placement(Description, builtin=True):
     ids: tuple[int, ...] = ()
 
     @classmethod
-    def choose(cls, devices: Any, *trees: Tree) -> "Placement":
+    def choose(cls, devices: Any, *trees: Tree) -> Placement:
         """The given devices, or else the one that an array in `trees` was put on."""
         if devices is None:
             placed = (a for a in jax.tree.leaves(trees) if isinstance(a, jax.Array) and a.committed)

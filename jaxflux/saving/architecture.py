@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import inspect
 from pathlib import PurePath
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from .. import activation_functions, initialisers, layers, losses
 from ..arrays import checksum
-from ..descriptions import Description, by_value, public_name
+from ..descriptions import Description, by_value, parameters_of, public_name
 from ..layers import inspection, surgery
 from . import contents
 from .contents import Json
@@ -76,7 +75,7 @@ def encode(value: Any, tensors: dict[str, np.ndarray]) -> Json:
 
 def _defaults(layer: Description) -> dict[str, Any]:
     """The fields that the constructor's arguments left at their defaults."""
-    given = inspect.signature(type(layer)).parameters.values()
+    given = parameters_of(type(layer)).values()
     is_default = lambda p: (
         p.default is not p.empty and by_value(getattr(layer, p.name, p.empty)) == by_value(p.default)
     )

@@ -21,7 +21,7 @@ class Value:
     """An input, a `constant`, or an output of the operation `source`."""
 
     aval: Any
-    source: "Operation | None" = None
+    source: Operation | None = None
     constant: Any = None
 
     @property

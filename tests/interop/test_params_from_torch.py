@@ -53,7 +53,11 @@ def fusion(nn):
         return m.head(m.norm(nn.cat([x.mean((2, 3)), features], 1)))
 
     return nn.Net(
-        forward, conv=nn.Conv2d(2, 2, (1, 1)), gate=nn.Linear(24, 24), norm=nn.BatchNorm1d(26), head=nn.Linear(26, 3)
+        forward,
+        conv=nn.Conv2d(2, 2, (1, 1)),
+        gate=nn.Linear(24, 24),
+        norm=nn.BatchNorm1d(26),
+        head=nn.Linear(26, 3),
     )
 
 
@@ -117,7 +121,9 @@ CASES = {
             jf.Conv((2, 3), 4, 6, stride=2, pad=1, groups=2),
         ),
         lambda nn: nn.Sequential(
-            nn.ConvTranspose2d(2, 2, (2, 3), 2), nn.Conv2d(2, 4, (2, 2)), nn.Conv2d(4, 6, (2, 3), 2, 1, groups=2)
+            nn.ConvTranspose2d(2, 2, (2, 3), 2),
+            nn.Conv2d(2, 4, (2, 2)),
+            nn.Conv2d(4, 6, (2, 3), 2, 1, groups=2),
         ),
         Channels(IMAGES),
     ),
@@ -172,7 +178,9 @@ CASES = {
     ),
     "a flatten in PyTorch's own order": (
         jf.Chain(jf.BatchNorm(2), lambda x: jf.flatten(jnp.moveaxis(x, -1, 1))[:, 3:], jf.Dense(21, 3)),
-        lambda nn: nn.Sequential(nn.BatchNorm2d(2), nn.Flatten(), nn.Net(lambda _, x: x[:, 3:]), nn.Linear(21, 3)),
+        lambda nn: nn.Sequential(
+            nn.BatchNorm2d(2), nn.Flatten(), nn.Net(lambda _, x: x[:, 3:]), nn.Linear(21, 3)
+        ),
         Channels(IMAGES),
     ),
     "a sequence after a convolution is flattened as it is": (
@@ -196,7 +204,11 @@ CASES = {
         ),
         Channels(IMAGES),
     ),
-    "a stacked rnn": (jf.Chain([jf.RNN(4, 4)] * 2), lambda nn: sequences(nn, nn.RNN(4, 4, 2, batch_first=True)), STEPS),
+    "a stacked rnn": (
+        jf.Chain([jf.RNN(4, 4)] * 2),
+        lambda nn: sequences(nn, nn.RNN(4, 4, 2, batch_first=True)),
+        STEPS,
+    ),
     "a stacked lstm in both directions": (
         jf.Chain([jf.Bidirectional(jf.LSTM(4, 2))] * 2),
         lambda nn: sequences(nn, nn.LSTM(4, 2, 2, bidirectional=True, batch_first=True)),
@@ -321,7 +333,12 @@ TWO = jf.Chain(D, D)
         (jf.Chain(b=D, a=D), ["module.b", "module.a"], {}, [1, 0]),
         (jf.Chain(a=jf.SkipConnection(TWO, jf.add), b=D), ["b", "a.10", "a.9"], {}, [2, 1, 0]),
         (TWO, ["fc1", "fc2"], {"names": {0: "fc2"}}, [1, 0]),
-        (jf.Chain(TWO, TWO), ["a.0", "a.1", "b.0", "b.1"], {"names": {"0": "b", (1, 0): "a.1"}}, [2, 3, 1, 0]),
+        (
+            jf.Chain(TWO, TWO),
+            ["a.0", "a.1", "b.0", "b.1"],
+            {"names": {"0": "b", (1, 0): "a.1"}},
+            [2, 3, 1, 0],
+        ),
         (jf.Chain(a=D, b=D), ["a", "b"], {"names": {"a": "b", "b": "a"}}, [1, 0]),
         (TWO, ["fc"], {"names": {0: "fc", 1: "fc"}}, [0, 0]),
         (D, ["head.0", "head.1", "heads", "x.y.z"], {"ignore": ["head", "*.z"]}, [2]),
@@ -334,7 +351,9 @@ def test_which_module_goes_where(model, keys, options, expected):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32])
 def test_a_file_with_tied_weights(tmp_path, dtype):
     table = normal(5, 4).astype(dtype)
-    safetensors.numpy.save_file({"a.weight": table}, tmp_path / "net", {"b.weight": "a.weight", "format": "pt"})
+    safetensors.numpy.save_file(
+        {"a.weight": table}, tmp_path / "net", {"b.weight": "a.weight", "format": "pt"}
+    )
     model = jf.Chain(a=jf.Embedding(5, 4), b=jf.Dense(4, 5, bias=False))
     params = params_from_torch(model, tmp_path / "net", TOKENS)
     for weight in params["a"]["weight"], params["b"]["weight"].T:

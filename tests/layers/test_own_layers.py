@@ -273,3 +273,26 @@ def test_loading_refuses_another_slice_or_an_edited_default(tmp_path):
         assert jf.load(tmp_path / "model", saved)[0] is saved
         with pytest.raises(ValueError, match="doesn't fit the model"):
             jf.load(tmp_path / "model", other)
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
+    class Times(jf.Layer):
+        factor: Number  # noqa: F821
+
+        def forward(self, params: Weights, x: Rows):  # noqa: F821
+            return self.factor * x
+
+    class Block(jf.Composite):
+        inner: Later  # noqa: F821
+
+        def compose(self, layers, x):
+            return layers.inner(x)
+
+    def error(prediction: Rows, target: Rows, **others):  # noqa: F821
+        return abs(prediction - target).mean()
+
+    model, data = Block(Times(2.0)), (np.ones((4, 1)), np.zeros((4, 1)))
+    params = model.init(0, data[0])
+    assert repr(model.inner) == "Times(2.0)"
+    assert jf.evaluate(model, params, data, [error]) == {"error": 2}
+    jf.save(tmp_path / "block.safetensors", model, params)

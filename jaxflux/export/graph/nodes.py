@@ -70,7 +70,7 @@ class Node:
     """One array. `node["axes"]` reads an option."""
 
     op: str
-    inputs: tuple["Node", ...]
+    inputs: tuple[Node, ...]
     shape: Shape
     kind: Kind
     options: dict[str, Any] = dataclasses.field(default_factory=dict)

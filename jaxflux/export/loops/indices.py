@@ -15,15 +15,15 @@ class Index:
     offset: int = 0
 
     @classmethod
-    def of(cls, variable: str) -> "Index":
+    def of(cls, variable: str) -> Index:
         return cls(((variable, 1),))
 
-    def __add__(self, other: "Index | int") -> "Index":
+    def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
             return Index(self.terms, self.offset + other)
         return Index(self.terms + other.terms, self.offset + other.offset)
 
-    def __mul__(self, factor: int) -> "Index":
+    def __mul__(self, factor: int) -> Index:
         return Index(tuple((name, own * factor) for name, own in self.terms), self.offset * factor)
 
     def __str__(self) -> str:

@@ -64,7 +64,7 @@ class Attention(Kernel):
             weights, (y,) = block.weights(), block.results
             block.add_over_keys(y, weights, block.v)
 
-    def _blocks(self, code: Code) -> Iterator["_Block"]:
+    def _blocks(self, code: Code) -> Iterator[_Block]:
         batch, queries, heads, _ = self.q
         for number in code.loop(batch * heads, shared=True):
             place = code.divided(number, heads)
@@ -104,7 +104,7 @@ class _Head(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, code: Code, view: View, shape: Shape, sequence: Index, head: Index) -> "_Head":
+    def of(cls, code: Code, view: View, shape: Shape, sequence: Index, head: Index) -> _Head:
         start = code.moved(code.moved(view, sequence, math.prod(shape[1:])), head, shape[3])
         return cls(start, shape[2] * shape[3], shape[3])
 

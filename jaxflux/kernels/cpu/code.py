@@ -82,7 +82,7 @@ class Code:
         self.lines.append(call)
         return ""
 
-    def variable(self, start: str, kind: str | None = None) -> "Variable":
+    def variable(self, start: str, kind: str | None = None) -> Variable:
         self.variables.append(f"{(name := f'%v{next(self._numbers)}')} = alloca {kind or self.type}")
         (variable := Variable(self, name, kind or self.type)).set(start)
         return variable

@@ -37,7 +37,7 @@ def find_host() -> Host | None:
         llvm.initialize_native_asmprinter()
         name, features, version = llvm.get_host_cpu_name(), llvm.get_host_cpu_features(), ffi_version()
         llvm.check_jit_execution()
-    except (ImportError, OSError, RuntimeError):
+    except ImportError, OSError, RuntimeError:
         return None
     if version not in _KNOWN_VERSIONS or sys.maxsize < 2**32:
         return None

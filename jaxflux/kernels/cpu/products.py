@@ -34,7 +34,7 @@ class Layout(NamedTuple):
         place = self.letters.index(letter)
         return math.prod(self.shape[:place]), self.shape[place], self.stride(letter)
 
-    def ending_in(self, letter: str) -> "Layout":
+    def ending_in(self, letter: str) -> Layout:
         if self.stride(letter) <= 1 or self.around(letter)[1] == 1:
             return self
         order = sorted(range(len(self.shape)), key=lambda axis: self.letters[axis] == letter)

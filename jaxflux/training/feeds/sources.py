@@ -64,7 +64,7 @@ class Feed:
         """`known`, or else the first batches."""
         return self.known or []
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
         """From that batch of `epoch` to the epoch's end or, if it spans epochs, up to `end_epoch`."""
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class Resident(Feed):
         self.batches, self.example, self.known, self.loader = batches, example, known, loader
         self.per_epoch = batches.count + batches.has_last
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
         most = max(1, _MOST_STEPS // self.per_epoch)
         for start in range(epoch, end_epoch, most):
             yield Stretch(
@@ -98,7 +98,7 @@ class Shuffled(Resident):
         super().__init__(rows, example, [data], loader)
         self.seed, self.placement = seed, placement
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
         size = self.loader.epochs_in_block
         blocks = range(epoch // size, -(-end_epoch // size))
 
@@ -128,7 +128,7 @@ class Mixed(Feed):
             group.append(batch)
         self.stacks = {shape: placement.put(stack(group)) for shape, group in groups.items()}
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
         for shape, alike in itertools.groupby(self.places[position:], key=lambda place: place[0]):
             numbers = [number for _, number in alike]
             yield Stretch(self.stacks[shape], numbers[0], numbers[-1] + 1)
@@ -155,7 +155,7 @@ class Streamed(Feed):
             read(self.reader, batch, f"batch {number}") for number, batch in enumerate(self.data.peek(count))
         ]
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch, None, None]:
+    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
         stacks = stack_alike(self._batches(epoch, position))
         return prefetch(Stretch(self.placement.put(stack), 0, filled) for stack, filled in stacks)
 

@@ -3,14 +3,12 @@
 import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from ...arrays import Tree, aligned_empty, byte_size, signature
 from .batches import Stack
-
-Item = TypeVar("Item")
 
 _STACK_BYTES = 2**22
 _STACK_BATCHES = 64
@@ -44,7 +42,7 @@ def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
         yield stack, filled
 
 
-def prefetch(items: Iterator[Item]) -> Generator[Item, None, None]:
+def prefetch[Item](items: Iterator[Item]) -> Generator[Item]:
     """`items`, computed a little ahead in a thread. Its errors are raised here."""
     ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(_AHEAD)
     abandoned = threading.Event()

@@ -18,11 +18,11 @@ class Means(NamedTuple):
     weight_error: Any
 
     @classmethod
-    def empty(cls, figures: dict[str, Any]) -> "Means":
+    def empty(cls, figures: dict[str, Any]) -> Means:
         zeros = jax.tree.map(lambda figure: jnp.zeros(figure.shape, figure.dtype), figures)
         return cls(zeros, zeros, zeros["loss"], zeros["loss"])
 
-    def add(self, figures: dict[str, Any], weight: Any) -> "Means":
+    def add(self, figures: dict[str, Any], weight: Any) -> Means:
         total, total_error = _add(self.weight, self.weight_error, weight)
         share = weight / jnp.maximum(total, jnp.finfo(total.dtype).tiny)
         new = {
