@@ -20,6 +20,7 @@ from . import (
     training,
     trees,
 )
+from . import augment as augment
 from .activation_functions import *
 from .decoding import *
 from .evaluation import *
@@ -77,4 +78,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return [*globals()["__all__"], *_ON_DEMAND]
+    return [*globals()["__all__"], "augment", *_ON_DEMAND]

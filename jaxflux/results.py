@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -10,17 +10,21 @@ import numpy as np
 from .arrays import Tree
 from .columns.records import Names
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
     """The state of a training run. Pass it in place of the parameters to continue it exactly.
 
-    `epoch` and `step` count what is complete, and `history` has one value for each complete epoch.
-    `best_params` are those of the epoch with the lowest `val_loss`, where `patience=` asked for them.
-    Where a run has them, `predict`, `evaluate` and the exports use those. `cursor` is what else it takes to
-    continue: the seed, the place within an epoch, and what the optimiser's state means. `names` has the
-    `inputs`, `outputs` and `classes` of data that came with names. Later data is matched to them.
+    `epoch` and `step` count what is complete. `history` has a row of figures for each epoch, or for every so
+    many steps. `best_params` are those of the row with the lowest `val_loss`, where `patience=` asked for
+    them, and `ema_params` are the average that `ema=` asked for. `predict`, `evaluate` and the exports use
+    the first of those two that a run has. `cursor` is what else it takes to continue: the seed, the place
+    within an epoch, and what the optimiser's state means. `names` has the `inputs`, `outputs` and `classes`
+    of data that came with names. Later data is matched to them.
 
     >>> model = jf.Dense(1, 1)
     >>> run = jf.train(model, model.init(0), jf.mse, ([[1], [2]], [[2], [4]]), jf.Descent(), epochs=3)
@@ -37,14 +41,55 @@ class Run:
     cursor: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     diverged: bool = False
     names: Names | None = dataclasses.field(default=None, metadata={"static": True})
+    ema_params: Tree = None
+
+    def to_frame(self) -> pd.DataFrame:
+        """The history as a table, indexed by the step if it has one, and else by the epoch from 1.
+
+        A figure that is an array gets a column for each entry, such as `errors_0` and `errors_1`.
+
+        >>> run = jf.minimize(lambda p, batch, key: p**2, 4.0, jf.Descent(0.25), epochs=2)
+        >>> run.to_frame().to_dict()
+        {'loss': {1: 16.0, 2: 4.0}}
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame(columns_of(self.history), copy=True)
+        if "by_steps" in self.cursor:
+            return frame.set_index("step")
+        return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="epoch"))
 
     def __repr__(self) -> str:
-        last = "".join(
-            f", {name}={values[-1]:.4g}"
-            for name, values in self.history.items()
-            if len(values) and values.ndim == 1
-        )
+        last = "".join(f", {name}={value}" for name, value in latest_figures(self.history).items())
         return f"Run(epoch={self.epoch}, step={self.step}{last}{', diverged' * bool(self.diverged)})"
+
+
+def latest_figures(history: dict[str, np.ndarray]) -> dict[str, str]:
+    return {
+        name: f"{values[-1]:.4g}"
+        for name, values in history.items()
+        if len(values) and values.ndim == 1 and name != "step"
+    }
+
+
+def columns_of(history: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The history with one number a row in each column."""
+    return {
+        "_".join([name, *map(str, entry)]): values[:, *entry]
+        for name, values in history.items()
+        for entry in np.ndindex(values.shape[1:])
+    }
+
+
+def ended_rows(run: Run) -> int:
+    """A call that ends within a row leaves that row open, and the next call writes it again."""
+    return len(run.history.get("loss", ())) - ("open_row" in run.cursor)
+
+
+def row_steps(run: Run) -> np.ndarray:
+    """The step at which each row of the history ends; NaN for a run from a version that kept no record."""
+    rows, steps = len(run.history.get("loss", ())), run.cursor.get("row_steps", ())
+    return np.asarray(steps) if len(steps) == rows > 0 else np.full(rows, np.nan if rows else 0)
 
 
 class Several:
@@ -64,14 +109,15 @@ def names_in(params_or_run: Tree) -> Names | None:
 
 
 def params_of(params_or_run: Tree) -> Tree:
-    """The parameters that a `Run` stands for: its best if it has kept them, and else its last."""
+    """The parameters that a `Run` stands for: its best, or else its averaged, or else its last ones."""
     if isinstance(params_or_run, Several):
         raise TypeError(
             "these are several runs: use runs.predict(x), runs.best(), or model, run = runs.as_one()"
         )
     if not isinstance(params_or_run, Run):
         return params_or_run
-    return params_or_run.params if params_or_run.best_params is None else params_or_run.best_params
+    choices = params_or_run.best_params, params_or_run.ema_params, params_or_run.params
+    return next((params for params in choices if params is not None), None)
 
 
 class _Signal(enum.Enum):

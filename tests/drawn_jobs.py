@@ -1,6 +1,8 @@
 """Jobs drawn from a seed, each with a reference that is written in `lax`, `jax.grad` and optax alone."""
 
+import collections
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -163,6 +165,8 @@ class Job(NamedTuple):
     whole: tuple[Any, ...]
     options: dict[str, Any]
     dtype: Any
+    # Half of the run, as `epochs` or `steps`.
+    length: dict[str, int]
 
     def init(self, seed):
         params = self.model.init(seed, self.whole[0])
@@ -182,9 +186,8 @@ class Job(NamedTuple):
         is_real = 1 if x.ndim < 3 else (jnp.arange(STEPS) < lengths[:, None])[..., None]
         return x * is_real, tuple(new)
 
-    def judge(self, params, batch, training=False):
-        """The loss, with the new parameters and the batch's share: its weight, or for a sum its rows."""
-        (x, y), (output, params) = batch[:2], self.outputs(params, batch[0], training)
+    def weights(self, output, batch):
+        x, y = batch[:2]
         weights = jnp.ones(output.shape[:-1], output.dtype)
         if len(batch) > 2:
             weights *= batch[2].reshape(-1, *[1] * (weights.ndim - 1))
@@ -192,12 +195,17 @@ class Job(NamedTuple):
             weights *= jnp.arange(STEPS) < x.lengths[:, None]
         if "class_weights" in self.options:
             weights *= jnp.array(self.options["class_weights"])[y]
-        is_sum = isinstance(self.loss, functools.partial)
+        return weights
+
+    def judge(self, params, batch, training=False):
+        """The loss, with the new parameters and the batch's share: its weight, or for a sum its rows."""
+        y, (output, params) = batch[1], self.outputs(params, batch[0], training)
+        weights, is_sum = self.weights(output, batch), isinstance(self.loss, functools.partial)
         return self.reference_loss(output, y, weights), (params, len(y) if is_sum else weights.sum())
 
-    def train(self, params, epochs, seed):
-        """The parameters, and each epoch's loss and validation loss."""
-        frozen = self.options.get("frozen", ())
+    def train(self, params, seed):
+        """The parameters that the run stands for, its last ones, and its history, after `length` twice."""
+        options, frozen = self.options, self.options.get("frozen", ())
         learns = tuple(
             jax.tree.map_with_path(lambda path, _, i=i: i not in frozen and "state" not in str(path), p)
             for i, p in enumerate(params)
@@ -205,30 +213,63 @@ class Job(NamedTuple):
 
         @jax.jit
         def step(params, state, batch):
+            batch = options["augment"](batch, None) if "augment" in options else batch
+            figures = {"error": self.error(self.outputs(params, batch[0], True)[0], batch)} if records else {}
             (loss, (params, weight)), grads = jax.value_and_grad(self.judge, has_aux=True)(
                 params, batch, True
             )
             grads = jax.tree.map(lambda learns, grad: grad * learns, learns, grads)
+            figures["loss"] = loss, weight
+            if records:
+                figures["grad_norm"] = jnp.sqrt(sum((g**2).sum() for g in jax.tree.leaves(grads))), weight
             updates, state = self.reference_optimizer.update(grads, state, params)
-            return (
-                jax.tree.map(lambda learns, p, u: p + u * learns, learns, params, updates),
-                state,
-                loss,
-                weight,
-            )
+            return jax.tree.map(lambda learns, p, u: p + u * learns, learns, params, updates), state, figures
 
-        state, history = self.reference_optimizer.init(params), {"loss": [], "val_loss": []}
-        for epoch in range(epochs):
-            figures = []
-            for batch in (
-                self.batches.batches(epoch, seed) if isinstance(self.batches, jf.DataLoader) else self.batches
-            ):
-                params, state, *figure = step(params, state, batch)
-                figures.append(figure)
-            losses, weights = np.array(figures).T
-            history["loss"].append(np.average(losses, weights=weights))
-            history["val_loss"].append(jax.jit(self.judge)(params, self.whole)[0])
-        return params, {name: np.array(values) for name, values in history.items()}
+        def averaged():
+            shares = options["ema"] ** np.arange(len(path))[::-1] if "ema" in options else None
+            mean = lambda *arrays: np.average(arrays, 0, shares).astype(self.dtype)
+            return path[-1] if shares is None else jax.tree.map(mean, *path)
+
+        def end_row():
+            for name in row[0]:
+                values, weights = np.array([figures[name] for figures in row]).T
+                history[name].append(np.average(values, weights=weights))
+            history["val_loss"].append(validate(averaged(), self.whole)[0])
+            if "steps" in self.length or "every" in options:
+                history["step"].append(len(path))
+            row.clear()
+
+        records, validate, is_loader = "record" in options, jax.jit(self.judge), hasattr(self.batches, "rows")
+        state, history, path, row = (
+            self.reference_optimizer.init(params),
+            collections.defaultdict(list),
+            [],
+            [],
+        )
+        per_epoch = len(list(self.batches))
+        epochs = (self.batches.batches(epoch, seed) if is_loader else self.batches for epoch in range(99))
+        steps = 2 * self.length.get("steps", per_epoch)
+        for batch in itertools.islice(itertools.chain.from_iterable(epochs), steps):
+            params, state, figures = step(params, state, batch)
+            path.append(params)
+            row.append(figures)
+            if len(path) % options.get("every", per_epoch) == 0 or len(path) == steps:
+                end_row()
+        return averaged(), params, {name: np.array(values) for name, values in history.items()}
+
+    def error(self, output, batch):
+        """The recorded metric and its weight, in which class weights have no part."""
+        weights = self._replace(options={}).weights(output, batch)
+        return size(output, batch[1], weights), weights.sum()
+
+
+def size(output, y, weights=None):
+    """A metric that is no mean, as far as a trace can show."""
+    return jnp.average(abs(output).max(-1), weights=weights)
+
+
+def stretched(batch, key):
+    return jax.tree.map(lambda a: 1.5 * a + 0.1 if a.dtype.kind == "f" else a, batch[0]), *batch[1:]
 
 
 class Stream:
@@ -279,6 +320,14 @@ def draw(seed):
     loader = jf.DataLoader(whole, pick([rows, 8, 11, 12]), shuffle=rng.random() < 0.5)
     batches = pick([lambda loader: loader] * 2 + [list, lambda loader: Stream(list(loader))])(loader)
     model = jf.Chain(*(layer for layer, _ in layers))
-    return Job(
-        model, [f for _, f in layers], loss, reference_loss, *pick(OPTIMISERS), batches, whole, options, dtype
-    )
+    optimisers = pick(OPTIMISERS)
+    more = {
+        "every": int(rng.integers(1, 5)),
+        "ema": 0.7,
+        "augment": stretched,
+        "record": ["grad_norm", {"error": size}],
+    }
+    options |= {name: value for name, value in more.items() if rng.random() < 0.4}
+    length = pick([{"epochs": 1}, {"steps": int(rng.integers(1, 6))}])
+    references = [reference for _, reference in layers]
+    return Job(model, references, loss, reference_loss, *optimisers, batches, whole, options, dtype, length)

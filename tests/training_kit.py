@@ -63,7 +63,13 @@ def assert_identical(actual, expected):
 
 def assert_same_run(actual, expected):
     assert (actual.epoch, actual.step) == (expected.epoch, expected.step)
-    parts = lambda run: (run.params, jax.tree.leaves(run.opt_state), run.history, run.best_params)
+    parts = lambda run: (
+        run.params,
+        jax.tree.leaves(run.opt_state),
+        run.history,
+        run.best_params,
+        run.ema_params,
+    )
     assert_identical(parts(actual), parts(expected))
 
 

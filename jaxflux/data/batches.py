@@ -105,6 +105,11 @@ def repeatable(data: Any) -> Any:
     return list(map(copy.deepcopy, data)) if isinstance(data, Iterator) else data
 
 
+def check_not_empty(batches: list[Any]) -> None:
+    if not batches:
+        raise ValueError("the data is empty: it gave no batches. Is it an iterator that was used up?")
+
+
 class Peekable:
     """An iterable of batches, whose first few can be looked at and are still given by the first pass."""
 
@@ -116,8 +121,7 @@ class Peekable:
     def peek(self, count: int) -> list[Any]:
         more = itertools.islice(self._begun or (), max(0, count - len(self._seen)))
         self._seen += (copy.deepcopy(as_batch(batch)) for batch in more)
-        if not self._seen:
-            raise ValueError("the data is empty: it gave no batches. Is it an iterator that was used up?")
+        check_not_empty(self._seen)
         return self._seen[:count]
 
     def __iter__(self) -> Iterator[Any]:

@@ -122,9 +122,19 @@ class Pairs:
         return self._traits
 
     def check_squashing(self, x: Any, loss: LossTraits) -> None:
-        sample = lambda: self.model(self.params, jax.tree.map(lambda a: a[:_SAMPLE_ROWS], self._sample))
+        sample = lambda: self.model(self.params, self.sample(_SAMPLE_ROWS))
         if loss.takes not in (None, VALUES) and hasattr((output := self.output(x)).shapes, "shape"):
             check_squashing(output.ending, loss, sample)
+
+    def sample(self, rows: int) -> Any:
+        return jax.tree.map(lambda a: a[:rows], self._sample)
+
+    def trained_on(self, batch: Any) -> Any:
+        """A batch such as the model and the loss get for this one."""
+        return batch
+
+    def shapes_trained_on(self, batch: Any, rows: int | None = None) -> Signature:
+        return signature(batch) if rows is None else signature(signature(batch).abstract(rows))
 
     def output(self, x: Any, rows: int | None = None) -> Output:
         shapes = signature(x) if rows is None else signature(signature(x).abstract(rows))
@@ -134,7 +144,9 @@ class Pairs:
 
     def arguments(self, batch: Any, rows: int | None = None) -> Signature:
         """What the loss gets for this batch: `(output, y)` or `(output, y, weights)`."""
-        return signature((self.output(batch[0], rows).shapes, *signature(batch[1:]).abstract(rows)))
+        return signature(
+            (self.output(batch[0], rows).shapes, *self.shapes_trained_on(batch, rows).abstract()[1:])
+        )
 
     def _keeps_integers(self, x: Any, y: Any, rows: int | None) -> bool:
         traits = declared(self.loss)

@@ -7,6 +7,7 @@ from . import (
     base,
     bidirectional,
     cells,
+    common,
     composite,
     containers,
     convolution,
@@ -29,6 +30,7 @@ from .attention import *
 from .base import *
 from .bidirectional import *
 from .cells import *
+from .common import *
 from .composite import *
 from .containers import *
 from .convolution import *
@@ -54,6 +56,7 @@ if not TYPE_CHECKING:
         *base.__all__,
         *bidirectional.__all__,
         *cells.__all__,
+        *common.__all__,
         *composite.__all__,
         *containers.__all__,
         *convolution.__all__,

@@ -19,6 +19,7 @@ from ..descriptions import Description
 from ..traces.graph import trace
 from ..traces.rows import COMBINES, ORDERS, obstacles
 from .calling import guarded, output_example, placeholder
+from .common import opened
 from .fit import wanted_shapes
 from .padded import Padded, cleared
 from .sizes import NoExample, SizeError
@@ -101,7 +102,7 @@ class Layer(Description):
         key = as_key(seed_or_key)
         if example is None or isinstance(example, NoExample):
             return self.setup(key, NoExample(self))
-        example = self._by_name(example)
+        example = opened(self._by_name(example))
         example = self.convert(example if isinstance(example, list) else placeholder(example), None)
         steps = example.x if isinstance(example, Padded) and self.traits.stepwise else example
         params = self.setup(key, placeholder(steps))

@@ -18,12 +18,15 @@ from ..traces.formulas import formula_of
 from ..traces.graph import trace
 from ..traces.rows import ROWS_APART
 from ..trees import STATE, Frozen, cast, in_state
+from .common import opened
 from .fit import check_params
 from .padded import Padded, cleared, without_lengths
 from .sizes import NoExample, SizeError
 
 # True while jaxflux itself is tracing, where compiling a layer separately would gain nothing.
 _inlined = contextvars.ContextVar("inlined", default=False)
+# While `minimize` validates, no layer trains. It is part of the key of JAX's caches.
+validating: Any = jax.make_user_context(False)
 
 
 class _Caller(NamedTuple):
@@ -89,6 +92,7 @@ def guarded[Apply: Callable[..., tuple[Any, Tree]]](apply: Apply) -> Apply:
                 "params = model.init(0), then model(params, x)"
             )
         key, caller = None if key is None else as_key(key), _caller.get()
+        training = False if validating.value else training
         if caller is None:
             if not isinstance(x, jax.Array):
                 x = layer._by_name(x, names_in(params))
@@ -158,7 +162,9 @@ def _traced[Apply: Callable[..., tuple[Any, Tree]]](
     given, dtype = params, compute_dtype(params)
     if layer._computes:
         check_params(layer, params)
-    x = jax.tree.map(jnp.asarray, layer.convert(x, _input_dtype(params) if layer._computes else dtype))
+    x = jax.tree.map(
+        jnp.asarray, layer.convert(opened(x), _input_dtype(params) if layer._computes else dtype)
+    )
     # Between layers a 16-bit model's values are short. Within one, sums and slopes need more digits.
     rounded = compute_dtype(jax.tree.leaves(x)) if dtype is None else dtype
     if widens := layer._computes and _is_short(rounded):

@@ -13,7 +13,7 @@ from ..descriptions import cached_for_builtins, is_builtin
 from ..traces.endings import Ending, ending_of
 from ..traces.formulas import original
 from ..traces.graph import Graph, trace
-from ..traces.rows import ACTS, BATCH_STATISTICS, DRAWS, ROWS_APART, UNKNOWN, Obstacle, obstacles
+from ..traces.rows import obstacles
 from ..traces.work import Work, work_of
 from ..trees import in_state
 from .base import Layer
@@ -90,12 +90,7 @@ def _is_proved(model: Layer, params: Signature, x: Signature, size: int, mode: s
         # JAX leaves operations out on an axis of length 1. The user has asked for it, so another size serves.
         return _is_proved(model, params, x, 2 if rows[0] > 2 else 3, mode)
 
-    def counts(obstacle: Obstacle) -> bool:
-        if mode == MICROBATCH and (obstacle.kind in (DRAWS, ACTS) or BATCH_STATISTICS in obstacle.scopes):
-            return False
-        return not (obstacle.kind == UNKNOWN and ROWS_APART in obstacle.scopes)
-
-    return not any(map(counts, obstacles(whole, part, rows)))
+    return not any(one.counts(mode == MICROBATCH) for one in obstacles(whole, part, rows))
 
 
 @cached_for_builtins

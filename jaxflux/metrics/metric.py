@@ -66,7 +66,7 @@ class Metric(Description, builtin=True):
     def shown(self, output: Any, y: Any, weights: Any = None) -> tuple[Any, ...]:
         """What the function gets. One with no parameter `weights` is shown only what has weight."""
         output = output if self.activation is identity else activate(output, self.activation)
-        if weights is None or "weights" in parameters_of(self.function) or scikit.is_scikits(self.function):
+        if weights is None or self.takes_weights or scikit.is_scikits(self.function):
             return (output, y) if weights is None else (output, y, weights)
         counted = (weights := np.asarray(weights)) != 0
         if weights.ndim > 1 and not self.takes_steps_as_rows:
@@ -76,6 +76,10 @@ class Metric(Description, builtin=True):
         return jax.tree.map(
             lambda a: a[counted], (output, y) if is_mask or not self._keyword else (output, y, weights)
         )
+
+    @property
+    def takes_weights(self) -> bool:
+        return "weights" in parameters_of(self.function)
 
     def _check_ignores_axes(self, output: Any, y: Any, rank: int) -> None:
         """What has weight is shown as one list, so the figure must not depend on the axes that are merged."""

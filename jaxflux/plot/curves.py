@@ -18,8 +18,9 @@ def history(
     log: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """A curve over the epochs, counted from 1, for each of `names` in the run's history; by default for all.
+    """A curve for each of `names` in the run's history; by default for all.
 
+    It runs over the history's steps if it has them, and else over the epochs, counted from 1.
     `run` may also be a history itself, or several runs, whose curves then share a colour for each name.
     `log` makes the vertical axis logarithmic.
 
@@ -30,7 +31,9 @@ def history(
     runs = [run] if isinstance(run, Run | Mapping) else list(run)
     histories = [member.history if isinstance(member, Run) else member for member in runs]
     recorded = [name for name, values in histories[0].items() if np.ndim(values) == 1] if runs else []
-    names = recorded if names is None else [names] if isinstance(names, str) else list(names)
+    by_steps = bool(runs) and all("step" in member for member in histories)
+    curves = [name for name in recorded if not (by_steps and name == "step")]
+    names = curves if names is None else [names] if isinstance(names, str) else list(names)
     if not names:
         raise ValueError("there is nothing to plot: the history is empty, or no names were given")
     if unknown := [name for name in names if name not in recorded]:
@@ -39,11 +42,15 @@ def history(
     ax = axes_or_new(ax)
     for name in names:
         style: dict[str, Any] = {"label": literal(name)}
-        for values in (np.asarray(member[name]) for member in histories):
-            epochs, marker = np.arange(1, len(values) + 1), "o" if len(values) == 1 else ""
-            (line,) = ax.plot(epochs, values, marker=marker, alpha=1 if len(runs) == 1 else 0.5, **style)
+        for member in histories:
+            values = np.asarray(member[name], float)
+            places = np.asarray(member["step"]) if by_steps else np.arange(1, len(values) + 1)
+            # A callback may have added its figure to only some rows.
+            places, values = places[~np.isnan(values)], values[~np.isnan(values)]
+            marker = "o" if len(values) == 1 else ""
+            (line,) = ax.plot(places, values, marker=marker, alpha=1 if len(runs) == 1 else 0.5, **style)
             style = {"color": line.get_color()}
-    ax.set(xlabel="epoch", ylabel=literal(names[0]) if len(names) == 1 else "")
+    ax.set(xlabel="step" if by_steps else "epoch", ylabel=literal(names[0]) if len(names) == 1 else "")
     ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     ax.grid(True, alpha=0.3)
     if log:

@@ -20,7 +20,7 @@ from ..results import Run
 Json = Any
 
 # The fields of a `Run` that load as JAX arrays; the others are the host's records.
-_ON_DEVICE = ("params", "opt_state", "best_params")
+_ON_DEVICE = ("params", "opt_state", "best_params", "ema_params")
 # safetensors has a name for each of these. Any other dtype is stored as its bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -47,7 +47,8 @@ def encode(tree: Tree, tensors: dict[str, np.ndarray], root: str = "params") -> 
         if node is None or isinstance(node, bool | int | float | str):
             return encode_plain(node)
         if isinstance(node, Run):
-            names = [field.name for field in dataclasses.fields(node) if field.name != "names" or node.names]
+            lacks = {"names": not node.names, "ema_params": node.ema_params is None}
+            names = [field.name for field in dataclasses.fields(node) if not lacks.get(field.name)]
             return {"run": fields(node, names, "")}
         if isinstance(node, Names | Column):
             return {"record": type(node).__name__, "fields": fields(node, vars(node)["_fields"], "")}

@@ -51,6 +51,12 @@ class Obstacle(NamedTuple):
     kind: str
     scopes: tuple[str, ...] = ()
 
+    def counts(self, microbatch: bool) -> bool:
+        """Slices that `microbatch=` asks for draw their own numbers, and have their own statistics."""
+        if microbatch and (self.kind in (DRAWS, ACTS) or BATCH_STATISTICS in self.scopes):
+            return False
+        return not (self.kind == UNKNOWN and ROWS_APART in self.scopes)
+
 
 class _Pair(NamedTuple):
     """One value in the two traces. `axis` holds the rows, or is None."""
@@ -70,10 +76,11 @@ def obstacles(whole: Graph, part: Graph, rows: tuple[int, int]) -> Iterator[Obst
     return proof.follow(whole, part)
 
 
-def is_mean_over_rows(whole: Graph, part: Graph, rows: tuple[int, int]) -> bool:
+def is_mean_over_rows(whole: Graph, part: Graph, rows: tuple[int, int], microbatch: bool = False) -> bool:
     """Whether the function's value on a batch is the mean of its values on parts, weighted by their rows."""
     proof = _Proof(*rows, sums=True)
-    return not any(proof.follow(whole, part)) and all(proof.totals.get(y) == _MEAN for y in whole.outputs)
+    found = (one for one in proof.follow(whole, part) if not microbatch or one.counts(microbatch))
+    return not any(found) and all(proof.totals.get(y) == _MEAN for y in whole.outputs)
 
 
 def obstacle_in(whole: Operation, part: Operation, rows: tuple[int, int]) -> str | None:
@@ -142,6 +149,8 @@ class _Proof:
         return False
 
     def _obstacle(self, one: Operation, other: Operation, twins: dict[Value, Value] | None) -> str | None:
+        if self._sums and BATCH_STATISTICS in one.scopes:
+            return COMBINES
         inputs, outputs = (
             self._pairs(one.inputs, other.inputs, twins),
             self._pairs(one.outputs, other.outputs),

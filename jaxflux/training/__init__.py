@@ -1,7 +1,8 @@
 """What a training run means. How it is made fast is the business of runtime/.
 
-`train` and `minimize` (api.py) describe a job (job.py). run.py drives it from the host, in dispatches of the
-compiled loop (loop/), which repeats the one step (step.py) over batches from a feed (feeds/).
+`train` and `minimize` (api.py) describe a job (job.py), by way of supervised.py and general.py. run.py drives
+it from the host, in dispatches of the compiled loop (loop/), which repeats the one step (step.py) over
+batches from a feed (feeds/).
 """
 
 from ..data.loader import DataLoader
@@ -9,8 +10,9 @@ from ..results import STOP, DivergenceError, Run
 from .api import minimize, train, train_step
 from .callbacks import throttle
 from .loop.control import Plateau
-from .many import Runs, train_many
+from .many import Runs, minimize_many, train_many
 from .objective import Step
+from .tensorboard import TensorBoard
 
 __all__ = [
     "STOP",
@@ -20,7 +22,9 @@ __all__ = [
     "Run",
     "Runs",
     "Step",
+    "TensorBoard",
     "minimize",
+    "minimize_many",
     "throttle",
     "train",
     "train_many",

@@ -43,13 +43,16 @@ def assemble(
     partition: Partition,
     shapes: Signature,
     batch: Signature,
+    figures: Signature,
     microbatch: int | None,
     members: int | None,
     machine: Machine,
 ) -> Assembly:
     model, params, home = objective.forward.model, Signature(partition.marked, shapes.arrays), machine.home
     inputs = lambda rows=None: signature(batch.abstract(rows)[0])
-    separability = lambda mode: Separability(model, params, mode, objective.loss, objective.class_weights)
+    separability = lambda mode: Separability(
+        model, params, mode, objective.loss, objective.class_weights, objective.metrics
+    )
     work, is_separable = forward_pass(model, params, inputs()), separability(TRAINING)
 
     def arranged(plan: Plan) -> tuple[Plan, Placement, int]:
@@ -81,7 +84,7 @@ def assemble(
     if plan.all_kernels:
         objective = objective._with_fields(forward=objective.forward._with_fields(all_kernels=True))
     layout = layout_for(plan, partition, optimizer, shapes)
-    gradient: Any = Gradient(objective, layout)
+    gradient: Any = Gradient(objective, layout, figures)
     if microbatch is None:
         sliced = Sliced(gradient, plan.gradient_rows, is_separable)
         gradient = Shared(sliced, sharing) if sharing > 1 else sliced if plan.gradient_rows else gradient

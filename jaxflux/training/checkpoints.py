@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import saving
 from ..paths import PathLike, resolve
-from ..results import Run
+from ..results import Run, ended_rows
 
 
 class Checkpoint:
@@ -41,4 +41,8 @@ def _leads_to(saved: Any, run: Run) -> bool:
     if not isinstance(saved, Run) or saved.step > run.step:
         return False
     losses = [np.asarray(one.history.get("loss", ()), np.float32) for one in (saved, run)]
-    return np.array_equal(losses[0], losses[1][: len(losses[0])], equal_nan=True)
+    # A row that is still open has other figures at a later step.
+    rows = len(losses[0]) if saved.step == run.step and "open_row" in run.cursor else ended_rows(saved)
+    if rows == 0 and saved.step and saved.cursor.get("seed") != run.cursor.get("seed"):
+        return False
+    return np.array_equal(losses[0][:rows], losses[1][:rows], equal_nan=True)

@@ -12,15 +12,16 @@ import optax
 
 from ..arrays import Tree, is_key
 from ..descriptions import Description
-from ..results import Run
+from ..results import Run, ended_rows
 from ..runtime.programs import program
 from ..traces.formulas import combine
 from .job import Job
-from .loop.control import CALM_EPOCHS
+from .loop.control import CALM_ROWS
 from .loop.means import Means
-from .partition import as_floats
+from .loop.place import Place
+from .partition import LEFT_OUT, as_floats, with_stand_ins
 from .rules import SETTING, trial_update
-from .step import TrainState
+from .step import Average, TrainState
 
 Cursor = dict[str, np.ndarray]
 
@@ -36,33 +37,37 @@ def marks_of(job: Job, member: int = 0) -> Cursor:
     rule, feed = job.rules[member], job.feed
     shapes = (leaf.shape for leaf in jax.tree.leaves(feed.example))
     marks = {
-        "seed": np.ravel(job.seed)[member],
+        "seed": np.ravel(job.start.seed)[member],
         # Saved files hold this checksum, so its text must stay as it is.
         "batching": zlib.crc32("".join(map(str, ("NoneType[]", *shapes, (feed.per_epoch or 0, 0)))).encode()),
         "versions": _VERSIONS,
         "meanings": rule.meanings,
         "trainable": job.partition.trainable,
     }
-    if job.control.plateau is not None:
+    if job.options.every is not None:
+        marks["every"] = job.options.every % 2**32
+    if job.options.plateau is not None:
         marks |= {"update": rule.formula, "measured": job.measured()}
     return {name: np.asarray(value, np.uint32) for name, value in marks.items()}
 
 
-def to_cursor(state: TrainState, position: int) -> Cursor:
+def to_cursor(at: Place) -> Cursor:
     """What a `Run` needs beside its marks, its parameters and its optimiser's state."""
-    cursor = dict(state.control)
-    if position:
-        means = state.means
-        cursor |= {"position": position, "weight": means.weight, "weight_error": means.weight_error}
+    cursor = dict(at.state.control)
+    if at.state.average is not None:
+        cursor["ema_weight"] = at.state.average.weight
+    if at.position or at.filled:
+        cursor |= {"position": at.position, "filled": at.filled}
+    if at.filled:
+        means = at.state.means
+        cursor |= {"weight": means.weight, "weight_error": means.weight_error}
         cursor |= {f"mean_{name}": value for name, value in means.values.items()}
         cursor |= {f"error_{name}": value for name, value in means.errors.items()}
     return {name: np.asarray(value) for name, value in cursor.items()}
 
 
-def resume(
-    fresh: TrainState, run: Run, job: Job, marks: Cursor, val_loss: Callable[[Tree], Any]
-) -> tuple[TrainState, int]:
-    """The state that continues `run`, and its place within the epoch."""
+def resume(fresh: TrainState, run: Run, job: Job, marks: Cursor, val_loss: Callable[[Tree], Any]) -> Place:
+    """The state that continues `run`, and its place within the epoch and the row."""
     cursor = {name: np.asarray(value) for name, value in run.cursor.items()}
     is_comparable = cursor.get("versions") == _VERSIONS
     state = fresh._replace(opt_state=_carry_over(run.opt_state, fresh, job, cursor, is_comparable))
@@ -73,28 +78,37 @@ def resume(
         np.array_equal(cursor.get(name, -1), marks.get(name, -2)) for name in _PLATEAU_MARKS
     ):
         kept += ["scale", "best_value", "plateau_count"]
-    if job.control.patience is not None and _best_still_holds(run, cursor, val_loss):
+    if job.options.patience is not None and _best_still_holds(run, cursor, val_loss):
         # A run that has stopped gets new patience.
-        kept += ["best_loss", *["waited"] * bool(cursor["waited"] < job.control.patience)]
+        kept += ["best_loss", *["waited"] * bool(cursor["waited"] < job.options.patience)]
         state = state._replace(best_params=jax.tree.map(_if_alike, run.best_params, fresh.params))
-    if cursor.get("calm", CALM_EPOCHS) < CALM_EPOCHS:
+    if cursor.get("calm", CALM_ROWS) < CALM_ROWS:
         kept += ["calm_loss", "calm"]
     control = {
         name: _if_alike(cursor[name], old) if name in kept and name in cursor else old
         for name, old in fresh.control.items()
     }
-    state = state._replace(control=control)
+    state = state._replace(control=control, average=_average(fresh, run, cursor))
+    at = Place(state, int(run.epoch), int(run.step), rows=len(run.history.get("loss", ())))
+    if "position" not in cursor or cursor.get("batching") != marks["batching"]:
+        return at
 
-    names = list(fresh.means.values)
-    if not (
-        "position" in cursor
-        and cursor.get("batching") == marks["batching"]
-        and all(f"mean_{n}" in cursor for n in names)
-    ):
-        return state, 0
+    at, names = at._replace(position=int(cursor["position"])), list(fresh.means.values)
+    is_same_row = cursor.get("every") == marks.get("every") and all(f"mean_{n}" in cursor for n in names)
+    if not is_same_row:
+        # A row that was left open stays as it is, and a new one begins.
+        return at
     saved = lambda prefix: {name: cursor.get(f"{prefix}_{name}", fresh.means.errors[name]) for name in names}
     means = Means(saved("mean"), saved("error"), cursor["weight"], cursor.get("weight_error", 0))
-    return state._replace(means=jax.tree.map(_if_alike, means, fresh.means)), int(cursor["position"])
+    state = state._replace(means=jax.tree.map(_if_alike, means, fresh.means))
+    return at._replace(state=state, rows=ended_rows(run), filled=int(cursor.get("filled", at.position)))
+
+
+def _average(fresh: TrainState, run: Run, cursor: Cursor) -> Average | None:
+    shapes = lambda tree: jax.tree.map(np.shape, tree)
+    if fresh.average is None or "ema_weight" not in cursor or shapes(run.ema_params) != shapes(run.params):
+        return fresh.average
+    return jax.tree.map(_if_alike, Average(run.ema_params, cursor["ema_weight"]), fresh.average)
 
 
 def _best_still_holds(run: Run, cursor: Cursor, val_loss: Callable[[Tree], Any]) -> bool:
@@ -117,6 +131,7 @@ def _carry_over(old: Tree, fresh: TrainState, job: Job, cursor: Cursor, is_compa
         before, now = _meanings_by_name(old), _meanings_by_name(fresh.opt_state)
     saved = dict(zip(before, old_leaves))
     places = [i for i, meaning in enumerate(now) if meaning in saved and rule.meanings[i] != SETTING]
+    places = [i for i in places if leaves[i].shape != LEFT_OUT]
     # Moments share a count of their steps, so if some weights have none, or none that fit, all start afresh.
     is_unfrozen = not set(job.partition.trainable) <= set(cursor.get("trainable", job.partition.trainable))
     if is_unfrozen or any(np.shape(saved[now[i]]) != leaves[i].shape for i in places):
@@ -124,7 +139,7 @@ def _carry_over(old: Tree, fresh: TrainState, job: Job, cursor: Cursor, is_compa
     carried = list(leaves)
     for i in places:
         carried[i] = _if_alike(saved[now[i]], leaves[i])
-    if job.epochs and (schedules := tuple(i for i in rule.schedules if i in places)):
+    if job.options.length and (schedules := tuple(i for i in rule.schedules if i in places)):
         _check_not_spent(job, fresh, jax.tree.unflatten(structure, carried), schedules)
     return jax.tree.unflatten(structure, carried)
 
@@ -163,6 +178,7 @@ class _Moves(Description, builtin=True):
 
     def __call__(self, params: Tree, opt_state: Tree, stride: Any) -> Any:
         params = as_floats(params)
+        opt_state = with_stand_ins(opt_state, self.optimizer, params)
 
         def trial(carried: tuple[Any, Any, Tree]) -> tuple[Any, Any, Tree]:
             number, _, state = carried
@@ -179,7 +195,9 @@ class _Moves(Description, builtin=True):
 
 
 def _check_not_spent(job: Job, fresh: TrainState, opt_state: Tree, schedules: tuple[int, ...]) -> None:
-    stride = np.int32(min(job.epochs * (job.feed.per_epoch or 1), 2**30) // _TRIALS)
+    stride = np.int32(
+        min(job.options.steps or job.options.length * (job.feed.per_epoch or 1), 2**30) // _TRIALS
+    )
 
     def moves(opt_state: Tree) -> bool:
         args = job.home.put((fresh.params, opt_state, stride))

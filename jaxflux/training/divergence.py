@@ -33,8 +33,14 @@ _CAUSES = {
 
 
 def divergence_error(fault: int, run: Run, job: Job, step: Any = None) -> DivergenceError:
-    """`step` is `(state, batches, number)` for the step that failed, unless that was an epoch's end."""
-    when = f"at step {run.step + 1}, in" if step else "after"
+    """`step` is `(state, batches, number)` for the step that failed, unless that was a row's end."""
+    when = (
+        f"at step {run.step + 1}, in"
+        if step
+        else f"after step {run.step}, in"
+        if job.options.every
+        else "after"
+    )
     remedies = (
         "Scale the data" if is_least_squares(job.optimizer) else "Lower the learning rate, scale the data"
     )
@@ -53,7 +59,7 @@ def _locate(job: Job, steps_before: int, state: TrainState, batches: Batches, nu
     def step(state: TrainState, batches: Batches, validation: Any) -> Any:
         batch = batches.batch(0, epoch, position) if position < batches.count else batches.last(0, epoch)
         state = loop.step(loop.enter(state), batch, key_of(state.seed, np.uint32(steps_before % 2**32)))
-        return state, validation and loop.validate(loop.layout.join(state.params), validation)
+        return state, validation and loop.validate(loop.layout.join(state.judged), validation)
 
     args = state, batches, validation
     with jax.debug_nans(False), jax.disable_jit(False):

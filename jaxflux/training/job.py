@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from ..arrays import Signature, Tree, to_dtype
-from ..columns.records import Names
+from ..arrays import Signature, Tree, signature, to_dtype
 from ..descriptions import cached_for_builtins
 from ..optimisers import AccumGrad
 from ..optimisers.base import is_elementwise
@@ -16,11 +17,15 @@ from ..runtime.members import Members
 from ..runtime.packing import Packing
 from ..runtime.placement import OverDevices, Placement
 from ..runtime.plan import Plan
+from .augmenting import Augment, Augmented
+from .averaging import Averaged
 from .feeds.sources import Feed
 from .least_squares import Solve, is_least_squares
-from .loop.compiled import RECORDED_NUMBERS, Advance, Begin, CloseEpoch
+from .loop.compiled import RECORDED_NUMBERS, Advance, Begin, Close, CloseFromHost
 from .loop.control import Control
+from .options import Options, Start
 from .partition import Partition
+from .recording import GRAD_NORM, LEARNING_RATE, latest_rate
 from .rules import Rule, rule_of
 from .step import Descend, at_rate
 from .validation import Validation
@@ -30,64 +35,71 @@ _log = logging.getLogger("jaxflux")
 
 @dataclasses.dataclass
 class Job:
-    """With an array of seeds, and perhaps of rates, it trains as many members, each shaped like `shapes`.
+    """The user has the arrays at `home`, and the programs run at `placement`.
 
-    The user has the arrays at `home`, and the programs run at `placement`. `measured()` gives a checksum of
-    the loss that the plateau follows, and of its data. For least squares, `gradient` is the problem.
+    `figures` are those that the gradient reports. `measured()` gives a checksum of the loss that the plateau
+    follows, and of its data. For least squares, `gradient` is the problem.
     """
 
+    start: Start
+    options: Options
     gradient: Any
     optimizer: Any
     partition: Partition
     layout: Any
-    shapes: Signature
     figures: Signature
     feed: Feed
-    epochs: int
-    seed: Any
-    control: Control
     plan: Plan
     home: Placement
     placement: Placement
     measured: Callable[[], int]
-    validation: Validation | None = None
-    rates: Any = None
-    names: Names | None = None
+    validation: Validation | None
 
     def __post_init__(self) -> None:
         _log.debug("training on %s with %s", self.placement, self.plan)
+        options, record, shapes = self.options, self.options.recorded, signature(self.start.params)
         waits = max(
             (one.n for one in getattr(self.optimizer, "opts", ()) if isinstance(one, AccumGrad)), default=1
         )
-        if self.control.tolerance is not None and waits > (self.feed.per_epoch or waits):
+        if options.tolerance is not None and waits > (options.every or self.feed.per_epoch or waits):
             raise ValueError(
                 f"tolerance= would take the epochs in which AccumGrad({waits}) waits for convergence"
             )
-        self.members = len(self.seed) if np.ndim(self.seed) else None
-        rates = [None] * (self.members or 1) if self.rates is None else self.rates.tolist()
-        rules = {rate: rule_of(at_rate(self.optimizer, rate), self.shapes) for rate in set(rates)}
+        rates = [None] * (self.start.members or 1) if self.start.rates is None else self.start.rates.tolist()
+        rules = {r: rule_of(at_rate(self.optimizer, r), shapes, self.partition.frozen) for r in set(rates)}
         self.rules: list[Rule] = [rules[rate] for rate in rates]
+        figures = self.figures.abstract()
+        if taken := [name for name in record.words if name in figures]:
+            raise ValueError(
+                f"two figures would be named {taken[0]!r}: rename yours, or leave it out of record="
+            )
+        if LEARNING_RATE in record.words:
+            jax.eval_shape(
+                partial(latest_rate, at_rate(self.optimizer, rates[0])), self.rules[0].types.abstract()
+            )
         in_loop = self.validation and self.validation.in_loop
-        self.closes_in_loop = self.feed.spans_epochs and (self.validation is None or in_loop is not None)
+        knows_row_ends = self.feed.spans_epochs or options.every is not None
+        self.closes_in_loop = knows_row_ends and (self.validation is None or in_loop is not None)
         self.functions = _functions(
             self.gradient,
             self.optimizer,
             self.layout,
-            self.control,
+            _Loop(options.control, options.every is not None, options.augment, options.ema, record.words),
             in_loop,
             self.rules[0].types,
-            self.figures,
+            signature(figures | {GRAD_NORM: figures["loss"]}) if GRAD_NORM in record.words else self.figures,
             self.closes_in_loop,
             self.placement,
-            self.members,
+            self.start.members,
             self.plan,
         )
 
-    def start(self, params: Tree) -> tuple[Any, ...]:
+    def begin_with(self, params: Tree) -> tuple[Any, ...]:
         """What `Begin` takes."""
-        number = np.int32(0) if self.members is None else np.arange(self.members, dtype=np.int32)
-        rates = None if self.rates is None else to_dtype(self.rates, None, False)
-        return params, np.asarray(self.seed, np.uint32), number, rates
+        members, rates = self.start.members, self.start.rates
+        number = np.int32(0) if members is None else np.arange(members, dtype=np.int32)
+        rates = None if rates is None else to_dtype(rates, None, False)
+        return params, np.asarray(self.start.seed, np.uint32), number, rates
 
 
 def layout_for(plan: Plan, partition: Partition, optimizer: Any, shapes: Signature) -> Any:
@@ -106,12 +118,22 @@ class Functions:
     single: Advance
 
 
+class _Loop(NamedTuple):
+    """The options that change the loop's program."""
+
+    control: Control
+    by_steps: bool
+    augment: Augment
+    ema: float | None
+    record: tuple[str, ...]
+
+
 @cached_for_builtins
 def _functions(
     gradient: Any,
     optimizer: Any,
     layout: Any,
-    control: Control,
+    loop: _Loop,
     validate: Any,
     opt_state: Signature,
     figures: Signature,
@@ -120,13 +142,22 @@ def _functions(
     members: int | None,
     plan: Plan,
 ) -> Functions:
-    step: Any = (Solve if is_least_squares(optimizer) else Descend)(gradient, optimizer, layout)
+    step: Any = (
+        Solve(gradient, optimizer, layout)
+        if is_least_squares(optimizer)
+        else Descend(gradient, optimizer, layout, GRAD_NORM in loop.record)
+    )
     if placement.splits_batches:
         step, validate = OverDevices(step, placement), validate and OverDevices(validate, placement)
-    advance = Advance(step, optimizer, layout, control, closes, validate, RECORDED_NUMBERS // (members or 1))
-    functions = Begin(optimizer, opt_state, figures, control), advance, validate, CloseEpoch(control)
+    step = Augmented(step, loop.augment) if loop.augment.functions else step
+    step = step if loop.ema is None else Averaged(step, loop.ema)
+    close = Close(loop.control, optimizer if LEARNING_RATE in loop.record else None)
+    numbers = RECORDED_NUMBERS // (members or 1)
+    advance = Advance(
+        step, optimizer, layout, loop.control, close if closes else None, loop.by_steps, validate, numbers
+    )
+    begin = Begin(optimizer, opt_state, figures, loop.control, loop.ema is not None)
+    functions: Any = begin, advance, validate, CloseFromHost(close)
     if members is not None:
-        functions = tuple(
-            Members(function, plan.members_in_turn, max(1, plan.cores)) for function in functions
-        )  # type: ignore[assignment]
-    return Functions(*functions, advance)
+        functions = [Members(function, plan.members_in_turn, max(1, plan.cores)) for function in functions]
+    return Functions(*functions, single=advance)  # type: ignore[misc]

@@ -18,6 +18,7 @@ from ..losses.traits import declared
 from ..optimisers.levenberg_marquardt import LevenbergMarquardt, Linearised
 from ..runtime.slicing import even_rows, scan_slices
 from .objective import Separability, Step, Supervised, evaluate_objective
+from .options import Options
 from .partition import Partition
 from .step import TrainState
 
@@ -32,8 +33,7 @@ def is_least_squares(optimizer: Any) -> bool:
     return isinstance(optimizer, LevenbergMarquardt)
 
 
-def check_job(parts: Partition, shapes: Signature, **options: Any) -> None:
-    """`options` are those that mean nothing to this method."""
+def check_job(parts: Partition, shapes: Signature, options: Options, class_weights: Any = None) -> None:
     trainable = parts.split(shapes.abstract()).trainable
     if (count := count_numbers(trainable)) > _MOST_WEIGHTS:
         raise ValueError(
@@ -47,7 +47,14 @@ def check_job(parts: Partition, shapes: Signature, **options: Any) -> None:
             "LevenbergMarquardt converges long before running statistics, such as BatchNorm's, catch up. "
             "Freeze that layer, or use jf.Standardise"
         )
-    for name, value in options.items():
+    meaningless = {
+        "plateau": options.plateau,
+        "microbatch": options.microbatch,
+        "class_weights": class_weights,
+        "compute_dtype": options.compute_dtype if options.mixed_dtype == "bfloat16" else None,
+        **{f'record="{word}"': word for word in options.recorded.words},
+    }
+    for name, value in meaningless.items():
         if value is not None:
             raise ValueError(
                 f"LevenbergMarquardt chooses its own steps and slices, in full precision, and takes no {name}"

@@ -1,7 +1,7 @@
-"""Many runs of one model in one compiled loop."""
+"""Many runs of one model, or of one objective, in one compiled loop."""
 
+import bisect
 import dataclasses
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,13 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree, as_array, as_seed, check_count, map_arrays
-from ..data.batches import Peekable, is_at_hand, repeatable, whole_batches
+from ..arrays import Tree, as_array, as_seed, map_arrays
+from ..data.batches import Peekable, as_parts, is_at_hand, repeatable, whole_batches
 from ..descriptions import Description
+from ..layers import Layer
 from ..layers.nesting import as_layer
-from ..results import DivergenceError, Run, params_of
-from .api import as_parameters, in_compute_dtype, train
+from ..results import DivergenceError, Run, names_in, params_of
+from ..trees import f64
+from .api import as_parameters, minimize, train
 from .continuing import marks_of
+from .general import general_job
+from .job import Job
+from .objective import Objective
+from .options import Options, Start
 from .rules import check_optimizer
 from .run import Runner, attach
 from .runs import Runs
@@ -32,8 +38,9 @@ def train_many(
     params: Tree = None,
     seeds: int | Sequence[int] = 1,
     learning_rates: Sequence[float] | None = None,
-    epochs: int = 1,
+    epochs: int | None = None,
     progress: bool | None = None,
+    class_weights: Any = None,
     **options: Any,
 ) -> Runs:
     """Trains a member for each seed and learning rate at once; the rates vary fastest.
@@ -52,97 +59,141 @@ def train_many(
     >>> [run.diverged for run in runs], runs.best() is runs[1]
     ([False, False, True], True)
     """
-    model = as_layer(model)
-    check_count("epochs", epochs, 0)
-    if unknown := options.keys() - (
-        inspect.signature(supervised_job).parameters.keys() - {"seed", "rates", "names"}
-    ):
-        raise TypeError(
-            f"train_many takes no {sorted(unknown)[0]}=: it has seeds=, and no callbacks or checkpoints"
-        )
-    given = list(params) if isinstance(params, list | Runs) else None
-    seeds = len(given) if given and isinstance(seeds, int) and seeds == 1 else seeds
-    seeds = [as_seed(seed) for seed in (range(seeds) if isinstance(seeds, int | np.integer) else seeds)]
-    members = list(itertools.product(seeds, [None] if learning_rates is None else map(float, learning_rates)))
-    if not members:
-        raise ValueError("train_many needs at least one seed and one learning rate")
-    if learning_rates is None:
-        check_optimizer(optimizer)
-    elif not (
-        isinstance(getattr(optimizer, "learning_rate", None), float)
-        if isinstance(optimizer, Description)
-        else callable(optimizer)
-    ):
-        raise TypeError(
-            "with learning_rates=, pass an optimiser with a fixed rate, as jf.Adam(), or a function of the "
-            "rate, as "
-            "optax.adam or lambda rate: jf.Adam(lambda step: rate * schedule(step))"
-        )
-    # A member that diverges runs again, and so needs the data again.
-    data = repeatable(data) if epochs == 1 else data
-    options["validation"] = repeatable(options.get("validation"))
+    model, (data, options) = as_layer(model), _for_members("train_many", data, options | {"epochs": epochs})
     source = data if is_at_hand(data) or isinstance(data, Iterator) else Peekable(data)
     first = (
         source.peek(1) if isinstance(source, Peekable) else whole_batches(source) if is_at_hand(data) else ()
     )
-    example = next((model._by_name(batch[0]) for batch in first if isinstance(batch, tuple) and batch), None)
+    batch = next((as_parts(batch) for batch in first if isinstance(batch, tuple | dict)), None)
+    example = batch and model._by_name(batch[0])
     if options.get("compute_dtype") is None and _asks_for_float64(example):
         options["compute_dtype"] = np.float64
-    if given is not None and not len(given) == len(seeds) == len(set(seeds)):
+    if batch and (augment := Options(**options).augment).functions:
+        example = augment.example((model.convert(example, None), *batch[1:]))
+
+    def job(start: Start) -> Job:
+        return supervised_job(model, start, loss, source, optimizer, Options(**options), class_weights)
+
+    def alone(params: Tree, seed: int, rule: Any) -> Run:
+        shared = {"seed": seed, "progress": False, "class_weights": class_weights, **options}
+        return train(model, params, loss, data, rule, **shared)
+
+    given = list(params) if isinstance(params, list | Runs) else lambda seed: params
+    starts = _starts(given if params is not None else lambda seed: model.init(seed, example), seeds)
+    return _run(model, job, alone, starts, optimizer, learning_rates, Options(**options).widens, progress)
+
+
+def minimize_many(
+    objective: Objective,
+    params: Callable[[int], Tree] | Tree,
+    optimizer: Any,
+    data: Any = None,
+    *,
+    seeds: int | Sequence[int] = 1,
+    learning_rates: Sequence[float] | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Runs:
+    """`minimize` for each seed and learning rate at once, as `train_many` is for `train`.
+
+    `params` is a function from a seed to the starting parameters, such as `model.init`. It may also be one
+    tree or `Run` for all members, or the `Runs` of an earlier call.
+
+    >>> wells = lambda p, batch, key: (p**2 - 1) ** 2
+    >>> runs = jf.minimize_many(wells, lambda seed: seed - 0.5, jf.Descent(), seeds=2, steps=99)
+    >>> [round(run.params.item(), 3) for run in runs]
+    [-1.0, 1.0]
+    """
+    data, options = _for_members("minimize_many", data, options)
+    job = lambda start: general_job(objective, start, data, optimizer, Options(**options))
+
+    def alone(params: Tree, seed: int, rule: Any) -> Run:
+        return minimize(objective, params, rule, data, seed=seed, progress=False, **options)
+
+    given = list(params) if isinstance(params, Runs) else params if callable(params) else lambda seed: params
+    starts = _starts(given, seeds)
+    return _run(None, job, alone, starts, optimizer, learning_rates, Options(**options).widens, progress)
+
+
+def _for_members(name: str, data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The data and the options, in forms that a member which diverges can read again."""
+    if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
+        raise TypeError(f"{name} takes no {min(unknown)}=: it has seeds=, and no callbacks or checkpoints")
+    checked = Options(**options)
+    if isinstance(data, Iterator) and checked.steps is not None:
+        raise ValueError(
+            f"{name} reads the data again for a member that diverges, so with steps= it takes no iterator. "
+            "Pass an object whose __iter__ starts afresh"
+        )
+    data = repeatable(data) if checked.epochs == 1 else data
+    return data, options | {"validation": repeatable(checked.validation)}
+
+
+def _starts(given: list[Tree] | Callable[[int], Tree], seeds: Any) -> list[tuple[int, Tree]]:
+    """Each seed with its parameters or its run."""
+    if isinstance(given, list) and isinstance(seeds, int) and seeds == 1:
+        seeds = len(given)
+    seeds = [as_seed(seed) for seed in (range(seeds) if isinstance(seeds, int | np.integer) else seeds)]
+    if not isinstance(given, list):
+        return [(seed, given(seed)) for seed in seeds]
+    if not len(given) == len(seeds) == len(set(seeds)):
         raise ValueError(
             f"params has {len(given)} members' parameters, so it needs as many different seeds, not {seeds}"
         )
-    given = (
-        [model.init(seed, example) if params is None else params for seed in seeds]
-        if given is None
-        else given
-    )
-    starts = {
-        seed: in_compute_dtype(as_parameters(params_of(one)), options.get("compute_dtype"))
-        for seed, one in zip(seeds, given)
-    }
-    rates = [getattr(optimizer, "learning_rate", None) if rate is None else rate for _, rate in members]
-    job = supervised_job(
-        model,
-        starts[seeds[0]],
-        loss,
-        source,
-        optimizer,
-        epochs=epochs,
-        seed=np.array([seed for seed, _ in members], np.uint32),
-        rates=None if learning_rates is None else np.array([rate for _, rate in members]),
-        names=getattr(given[0], "names", None),
-        **options,
-    )
-    stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *(starts[seed] for seed, _ in members))
+    return list(zip(seeds, given))
+
+
+def _run(
+    model: Layer | None,
+    job_for: Callable[[Start], Job],
+    alone: Callable[[Tree, int, Any], Run],
+    starts: list[tuple[int, Tree]],
+    optimizer: Any,
+    learning_rates: Sequence[float] | None,
+    widens: bool,
+    progress: bool | None,
+) -> Runs:
+    trees = [(seed, as_parameters(params_of(given))) for seed, given in starts]
+    trees = [(seed, f64(tree) if widens else tree) for seed, tree in trees]
+    own_rates = [None] if learning_rates is None else list(map(float, learning_rates))
+    if not (members := [(*start, rate) for start, rate in itertools.product(trees, own_rates)]):
+        raise ValueError("there must be at least one seed and one learning rate")
+    _check_takes_rates(optimizer) if learning_rates is not None else check_optimizer(optimizer)
+    seeds, params, rates = zip(*members)
+    traced_rates = None if learning_rates is None else np.array(rates)
+    shown_rates = [getattr(optimizer, "learning_rate", None) if rate is None else rate for rate in rates]
+    job = job_for(Start(params[0], np.array(seeds, np.uint32), traced_rates, names_in(starts[0][1])))
     try:
-        runner = Runner(job, stacked, None, progress=progress)
+        runner = Runner(job, jax.tree.map(lambda *arrays: np.stack(arrays), *params), None, progress=progress)
     except jax.errors.ConcretizationTypeError as error:
         error.add_note(
             "Each member's rate is traced. For a schedule, write lambda step: rate * schedule(step)"
         )
         raise
 
-    def alone(seed: int, rate: float | None) -> Run:
+    def again(seed: int, params: Tree, rate: float | None) -> Run:
         # Members aren't watched step by step, so one that failed runs again alone, to find where.
         try:
-            rule = at_rate(optimizer, rate)
-            return train(
-                model, starts[seed], loss, data, rule, epochs=epochs, seed=seed, progress=False, **options
-            )
+            return alone(params, seed, at_rate(optimizer, rate))
         except DivergenceError as error:
             return dataclasses.replace(error.run, diverged=True)
 
     try:
         runner.train()
-        return Runs(
-            model,
-            [alone(*member) if run.diverged else run for run, member in zip(_separate(runner), members)],
-            rates,
-        )
+        runs = [again(*member) if run.diverged else run for run, member in zip(_separate(runner), members)]
+        return Runs(model, runs, shown_rates)
     except BaseException as error:
-        attach(error, Runs(model, _separate(runner), rates))
+        attach(error, Runs(model, _separate(runner), shown_rates))
         raise
+
+
+def _check_takes_rates(optimizer: Any) -> None:
+    is_ours = isinstance(optimizer, Description)
+    if not (isinstance(getattr(optimizer, "learning_rate", None), float) if is_ours else callable(optimizer)):
+        raise TypeError(
+            "with learning_rates=, pass an optimiser with a fixed rate, as jf.Adam(), or a function of the "
+            "rate, as optax.adam or lambda rate: jf.Adam(lambda step: rate * schedule(step))"
+        )
 
 
 def _asks_for_float64(x: Any) -> bool:
@@ -156,32 +207,52 @@ _member = jax.jit(lambda tree, i: jax.tree.map(lambda a: a[i], tree))
 
 
 def _separate(runner: Runner) -> list[Run]:
-    together, state = runner.current_run(), runner.placement.local(runner.at.state)
-    runs = []
-    for i, (epoch, fault) in enumerate(zip(*map(np.asarray, (state.epochs, state.fault)))):
-        params, opt_state, best = _member((together.params, together.opt_state, together.best_params), i)
+    together, at, job = runner.current_run(), runner.at, runner.job
+    rows, faults, control = runner.placement.fetch((at.state.rows, at.state.fault, at.state.control))
+    have_stopped = np.broadcast_to(job.options.control.has_stopped(control), len(rows))
+    steps, runs = together.cursor["row_steps"], []
+    for i, has_stopped in enumerate(have_stopped):
+        count = rows[i] if has_stopped else len(steps)
         cursor = {
             name: value[i, ...] if value.ndim else value
             for name, value in together.cursor.items()
-            if name not in runner.marks
+            if name not in (*runner.marks, "row_steps")
         }
-        step = together.step
-        if epoch < together.epoch:
-            # This member stopped early.
-            step = int(epoch) * ((together.step - runner.at.position) // together.epoch)
-            cursor.pop("position", None)
-        history = {name: values[:epoch, i].copy() for name, values in together.history.items()}
+        epoch, step = together.epoch, together.step
+        if has_stopped:
+            step = int(steps[count - 1])
+            epoch, position = _epoch_at(step, job.feed.per_epoch, runner.epoch_ends)
+            gone = ("open_row", "position", "filled", "weight", "mean_", "error_")
+            cursor = {name: value for name, value in cursor.items() if not name.startswith(gone)}
+            cursor |= {"position": np.asarray(position), "filled": np.asarray(0)} if position else {}
+        history = {
+            name: (values[:count, i] if values.ndim > 1 else values[:count]).copy()
+            for name, values in together.history.items()
+        }
+        cursor |= marks_of(job, i) | {"row_steps": steps[:count].copy()}
+        params, opt_state, best, average = _member(
+            (together.params, together.opt_state, together.best_params, together.ema_params), i
+        )
         runs.append(
             Run(
                 params,
                 opt_state,
-                int(epoch),
+                epoch,
                 step,
                 history,
                 best,
-                marks_of(runner.job, i) | cursor,
-                bool(fault),
+                cursor,
+                bool(faults[i]),
                 together.names,
+                average,
             )
         )
     return runs
+
+
+def _epoch_at(step: int, per_epoch: int | None, epoch_ends: list[int]) -> tuple[int, int]:
+    """The epochs that are complete at this step, and the position within the next."""
+    if per_epoch:
+        return divmod(step, per_epoch)
+    epochs = bisect.bisect_right(epoch_ends, step)
+    return epochs, step - (epoch_ends[epochs - 1] if epochs else 0)

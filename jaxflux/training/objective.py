@@ -1,7 +1,8 @@
 """What is minimised: any function of the parameters, or a model with its loss."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,24 +14,28 @@ from ..descriptions import Description, parameters_of
 from ..kernels import without_tiny_forms
 from ..layers import Layer
 from ..layers.calling import inlined, setting
+from ..layers.common import opened
 from ..layers.facts import output_of, rows_are_independent
 from ..layers.normalisation import full_batch, tracking
-from ..losses.traits import is_mean
+from ..losses.traits import declared, is_mean
+from ..metrics.metric import Metric
 from ..traces.formulas import original
 from ..traces.graph import trace
 from ..trees import STATE, cast
+from .loop.means import SHARE
 from .partition import Partition
 from .weighting import ClassWeights, weights_of
 
-Objective = Callable[[Tree, Any, jax.Array], Any]
+# Of `(params, batch, key)`, and perhaps of `training`.
+Objective = Callable[..., Any]
 
 
 class Step(NamedTuple):
     """What an objective returns in place of a bare loss, to pass on more.
 
-    `params` holds new running statistics, as `model.apply` gives them. `metrics` is a dict of figures,
-    whose means over each epoch join the history. `weight` is this batch's share in those means: by
-    default its number of rows.
+    `loss` is a number, or a dict of terms to add up. `params` holds new running statistics, as `model.apply`
+    gives them. `metrics` is a dict of figures, whose means join the history, as do those of the terms.
+    `weight` is this batch's share in those means: by default its number of rows.
 
     >>> objective = lambda p, batch, key: jf.Step((p - 3) ** 2, metrics={"p": p})
     >>> jf.minimize(objective, 0.0, jf.Descent(0.25), epochs=3).history["p"].tolist()
@@ -47,9 +52,17 @@ def evaluate_objective(objective: Objective, params: Tree, batch: Any, key: jax.
     """The objective's result as a complete `Step`, whose metrics include the loss."""
     result = objective(params, batch, key)
     step = result if isinstance(result, Step) else Step(result)
+    if isinstance(terms := step.loss, Mapping):
+        if taken := terms.keys() & {"loss", *(step.metrics or ())}:
+            raise ValueError(
+                f"two figures would be named {taken.pop()!r}: give that term of the loss another name"
+            )
+        step = step._replace(loss=sum_of(terms), metrics={**terms, **(step.metrics or {})})
     if isinstance(step.loss, tuple) or step.loss is None or jnp.shape(step.loss) != ():
         found = type(step.loss).__name__ if not hasattr(step.loss, "shape") else f"shape {step.loss.shape}"
-        raise TypeError(f"the loss must be one number, or a jf.Step that holds one, but got {found}")
+        raise TypeError(
+            f"the loss must be one number, a dict of terms, or a jf.Step that holds one, but got {found}"
+        )
     if not all(
         isinstance(value, jax.Array | np.ndarray | np.number | int | float)
         for value in (step.metrics or {}).values()
@@ -59,6 +72,61 @@ def evaluate_objective(objective: Objective, params: Tree, batch: Any, key: jax.
     figures = {name: as_figure(value) for name, value in {**(step.metrics or {}), "loss": step.loss}.items()}
     weight = jnp.asarray(rows if step.weight is None else step.weight, figures["loss"].dtype)
     return step._replace(metrics=figures, weight=weight)
+
+
+def sum_of(terms: Mapping[str, Any]) -> Any:
+    if not terms or not all(isinstance(name, str) and jnp.shape(term) == () for name, term in terms.items()):
+        shapes = {name: jnp.shape(term) for name, term in terms.items()}
+        raise TypeError(
+            f"each term of a loss must be one number under a name, but they have the shapes {shapes}"
+        )
+    # In the order of the names, which is also that of a dict that JAX has passed on.
+    return functools.reduce(jnp.add, (terms[name] for name in sorted(terms)))
+
+
+def with_total(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's loss as one that gives one number, where it may give a dict of terms."""
+    if declared(loss).function is not None:
+        return loss
+
+    @functools.wraps(loss)
+    def total(*arguments: Any, **keywords: Any) -> Any:
+        value = loss(*arguments, **keywords)
+        return sum_of(value) if isinstance(value, Mapping) else value
+
+    vars(total)["with_terms"] = loss
+    return total
+
+
+def with_terms(loss: Callable[..., Any]) -> Callable[..., Any]:
+    return getattr(loss, "with_terms", loss)
+
+
+class General(Description, builtin=True):
+    """An objective of the user's as the loop calls it, with parameters in `dtype` if there is one.
+
+    `figures` are functions of the same arguments, whose values join the objective's own metrics.
+    """
+
+    function: Objective
+    dtype: str | None = None
+    figures: tuple[tuple[str, Objective], ...] = ()
+    training: bool = True
+
+    def __call__(self, params: Tree, batch: Any, key: jax.Array) -> Any:
+        given = params if self.dtype is None else cast(params, self.dtype), opened(batch), key
+        mode = parameters_of(self.function).get("training")
+        is_told = mode is not None and (mode.default is mode.empty or not self.training)
+        result = self.function(*given, **{"training": self.training} if is_told else {})
+        if not self.figures:
+            return result
+        step = result if isinstance(result, Step) else Step(result)
+        if taken := dict(self.figures).keys() & (step.metrics or {}).keys():
+            raise ValueError(
+                f"two figures would be named {taken.pop()!r}: pass yours as a dict of named ones"
+            )
+        more = {name: function(*jax.lax.stop_gradient(given[:2]), key) for name, function in self.figures}
+        return step._replace(metrics={**(step.metrics or {}), **more})
 
 
 def as_figure(value: Any) -> jax.Array:
@@ -123,31 +191,51 @@ class Forward(Description, builtin=True):
 
 
 class Supervised(Description, builtin=True):
-    """`loss(model(params, x), y)`. A batch counts by its weights if the loss divides by them."""
+    """`loss(model(params, x), y)`, and the `metrics` to record.
+
+    A batch counts by its weights if the loss divides by them.
+    """
 
     forward: Any
     loss: Callable[..., Any]
     class_weights: ClassWeights | None = None
     divides_by_weights: bool = True
+    metrics: tuple[tuple[str, Metric], ...] = ()
 
     def __call__(self, params: Tree, batch: tuple[Any, ...], key: jax.Array | None) -> Step:
         x, y = batch[:2]
         output, params = self.forward(params, x, key)
-        if (weights := weights_of(self.class_weights, *batch[1:])) is None:
-            return Step(self.loss(output, y), params)
-        share = weights.sum() if self.divides_by_weights else None
-        return Step(self.loss(output, y, weights=weights), params, weight=share)
+        loss, weights = with_terms(self.loss), weights_of(self.class_weights, *batch[1:])
+        share = weights.sum() if weights is not None and self.divides_by_weights else None
+        value = loss(output, y) if weights is None else loss(output, y, weights=weights)
+        return Step(value, params, self.recorded(jax.lax.stop_gradient(output), batch[1:], share), share)
+
+    def recorded(self, output: Any, truth: tuple[Any, ...], share: Any = None) -> dict[str, Any]:
+        figures = {name: as_figure(metric(output, *truth)) for name, metric in self.metrics}
+        if not figures:
+            return figures
+        rows = len(jax.tree.leaves(truth)[0])
+        own = truth[1].sum() if len(truth) > 1 else rows
+        figures = {name: jnp.where(own > 0, value, 0) for name, value in figures.items()}
+        if self.class_weights is None and self.divides_by_weights:
+            return figures
+        # The batch counts by other weights in the loss than in a metric.
+        share = rows if share is None else share
+        ratio = jnp.where(share > 0, own / share, 0)
+        scaled = {name: value * ratio for name, value in figures.items()}
+        return scaled | {name + SHARE: ratio for name in figures}
 
 
 class Separability(Description, builtin=True):
     """Whether a batch may be cut into parts of given sizes: the model keeps its rows apart, and if a loss is
-    given, that is a mean over them."""
+    given, that and the `metrics` are means over them."""
 
     model: Layer
     params: Signature
     mode: str
     loss: Any = None
     class_weights: ClassWeights | None = None
+    metrics: tuple[tuple[str, Metric], ...] = ()
 
     def __call__(self, batch: Signature, sizes: tuple[int, ...]) -> bool:
         if batch.rows is None:
@@ -167,4 +255,9 @@ class Separability(Description, builtin=True):
             arguments = signature((output, truth[0], *([] if weights is None else [weights])))
             if not all(is_mean(self.loss, arguments, size, 0, True) for size in sizes):
                 return False
+            for _, metric in self.metrics:
+                if (len(truth) > 1 and not metric.takes_weights) or not metric.is_mean(
+                    signature((output, *truth))
+                ):
+                    return False
         return rows_are_independent(self.model, self.params, signature(x), sizes, self.mode)

@@ -14,6 +14,9 @@ from ..layers import Layer
 from ..optimisers import Optimiser
 from ..trees import STATE, Frozen, in_state
 
+# The shape that stands in an optimiser's state for an array that only a frozen layer would need.
+LEFT_OUT = (0,)
+
 
 class Parts(NamedTuple):
     """The parameters as a step holds them: three lists of arrays."""
@@ -75,10 +78,19 @@ class Partition(Description, builtin=True):
         params = as_floats(self.join(parts))
         whole = self.join(self.split(jax.tree.map(jnp.zeros_like, params))._replace(trainable=grads))
         value_fn = lambda params: value_of(self.split(params).trainable)
-        updates, opt_state = update_of(optimizer)(
-            whole, opt_state, params, value=value, grad=whole, value_fn=value_fn
-        )
-        return apply(parts.trainable, self.split(updates).trainable), opt_state
+        full = with_stand_ins(opt_state, optimizer, params)
+        updates, new = update_of(optimizer)(whole, full, params, value=value, grad=whole, value_fn=value_fn)
+        if full is not opt_state:
+            new = jax.tree.map(lambda old, a: old if jnp.shape(old) == LEFT_OUT else a, opt_state, new)
+        return apply(parts.trainable, self.split(updates).trainable), new
+
+
+def with_stand_ins(opt_state: Tree, optimizer: Any, params: Tree) -> Tree:
+    """The state with first values for what is left out. As nothing kept needs them, XLA drops them."""
+    if all(jnp.shape(array) != LEFT_OUT for array in jax.tree.leaves(opt_state)):
+        return opt_state
+    fill = lambda array, first: first if jnp.shape(array) == LEFT_OUT else array
+    return jax.tree.map(fill, opt_state, optimizer.init(params))
 
 
 def update_of(optimizer: Any) -> Callable[..., tuple[Tree, Tree]]:

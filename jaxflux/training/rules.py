@@ -18,7 +18,7 @@ from ..optimisers.levenberg_marquardt import LevenbergMarquardt
 from ..optimisers.modifiers import Modifier
 from ..traces.formulas import combine, formulas, original
 from ..traces.graph import Graph, Value, trace
-from .partition import as_floats, update_of
+from .partition import LEFT_OUT, as_floats, update_of
 
 # The meaning of an array that the optimiser is built with, such as an injected rate. It isn't carried over.
 SETTING = 0
@@ -62,13 +62,15 @@ def trial_update(optimizer: Any, grads: Tree, opt_state: Tree, params: Tree) -> 
 
 
 @cached_for_builtins
-def rule_of(optimizer: Any, shapes: Signature) -> Rule:
+def rule_of(optimizer: Any, shapes: Signature, frozen: tuple[int, ...] = ()) -> Rule:
+    """`frozen` has the places of the parameters that don't change."""
     if isinstance(optimizer, LevenbergMarquardt):
-        types = signature(jax.eval_shape(lambda params: optimizer.init(as_floats(params)), shapes.abstract()))
+        params = _leaving_out(shapes, set(frozen)).abstract()
+        types = signature(jax.eval_shape(lambda params: optimizer.init(as_floats(params)), params))
         return Rule(
             types, tuple(combine(optimizer, i) for i in range(len(types.arrays))), (), combine(optimizer)
         )
-    rule = _traced_rule(optimizer, shapes)
+    rule = _traced_rule(optimizer, shapes, frozen)
     # The rate enters the state of OAdam and Rprop, which means the same at another all the same.
     neutral = _at_rate_one(optimizer)
     return rule if neutral is optimizer else rule._replace(meanings=_traced_rule(neutral, shapes).meanings)
@@ -82,7 +84,7 @@ def _at_rate_one(optimizer: Any) -> Any:
     return optimizer._with_fields(learning_rate=1.0) if has_fixed_rate else optimizer
 
 
-def _traced_rule(optimizer: Any, shapes: Signature) -> Rule:
+def _traced_rule(optimizer: Any, shapes: Signature, frozen: tuple[int, ...] = ()) -> Rule:
     params = trace(as_floats, shapes.abstract())[1]
     start, state = trace(optimizer.init, params)
     from_params = _reached(start, start.inputs)
@@ -100,9 +102,43 @@ def _traced_rule(optimizer: Any, shapes: Signature) -> Rule:
         if signature(new).structure != signature(state).structure:
             break
         if signature(new) == signature(state):
-            return _read(graph, state, {i for i, value in enumerate(start.outputs) if value in from_params})
+            rule = _read(graph, state, {i for i, value in enumerate(start.outputs) if value in from_params})
+            shapes_now = [shape for shape, _ in rule.types.arrays]
+            idle = {
+                i
+                for i in _serving_only(frozen, graph, len(shapes_now))
+                if start.outputs[i] not in from_params and start.outputs[i].shape == shapes_now[i] != ()
+            }
+            return rule._replace(types=_leaving_out(rule.types, idle))
         state = signature(new).abstract()
     raise TypeError(f"the optimiser's state must keep its form in a compiled loop, but {state} becomes {new}")
+
+
+def _serving_only(frozen: tuple[int, ...], graph: Graph, count: int) -> set[int]:
+    """The places of the state's arrays that the frozen parameters' updates need, and nothing else does."""
+    old, new, updates = graph.inputs[:count], graph.outputs[:count], graph.outputs[count:]
+
+    def needed_for(outputs: list[Value]) -> set[int]:
+        while True:
+            read = {*outputs, *(value for one in graph.needed_for(outputs) for value in one.inputs)}
+            places = {i for i in range(count) if old[i] in read}
+            if not (more := {new[i] for i in places} - set(outputs)):
+                return places
+            outputs = [*outputs, *more]
+
+    if not frozen:
+        return set()
+    serving = needed_for([updates[i] for i in frozen])
+    # An array that no update needs, such as an average of the weights, is there for the user to read.
+    others = [updates[i] for i in set(range(len(updates))) - set(frozen)]
+    return serving - needed_for([*others, *(new[i] for i in range(count) if i not in serving)])
+
+
+def _leaving_out(tree: Signature, places: set[int]) -> Signature:
+    arrays = tuple(
+        (LEFT_OUT if i in places else shape, dtype) for i, (shape, dtype) in enumerate(tree.arrays)
+    )
+    return Signature(tree.structure, arrays)
 
 
 def _read(graph: Graph, state: Tree, moments: set[int]) -> Rule:

@@ -1,45 +1,34 @@
-"""The host's side of a run: it dispatches stretches of the compiled loop, and looks in between them."""
+"""The host's side of a run: it has stretches of the compiled loop run, and looks in between them."""
 
 import contextlib
+import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..arrays import Tree, signature
+from ..arrays import Tree
 from ..results import STOP, DivergenceError, Run
-from ..runtime.programs import Program, program
-from .callbacks import is_due
+from .callbacks import Callbacks
 from .checkpoints import Checkpoint
 from .continuing import marks_of, resume, to_cursor
+from .dispatching import Dispatcher
 from .divergence import divergence_error
-from .feeds.batches import Batches
 from .feeds.sources import Stretch
-from .in_place import are_apart, copied, overwrites_for
 from .job import Job
-from .loop.compiled import NO_FAULT, VALIDATION_LOSS
+from .loop.compiled import VALIDATION_LOSS
 from .loop.history import History
+from .loop.place import Place, Span
 from .loop.progress import ProgressBar
 from .signals import signals_deferred, sigterm_as_exception
-from .step import TrainState
 
 _SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 0.7
 # A dispatch takes fresh memory for the activations, which costs as much as a few steps.
 _WORTH_A_DISPATCH = 64
 # A stretch may grow only so much, as the one before may have held no validation.
 _GROWTH = 8
-
-
-class _Progress(NamedTuple):
-    """Replaced in one assignment, so that Ctrl-C always finds it whole. `position` is within the epoch."""
-
-    state: TrainState
-    epoch: int
-    step: int
-    position: int
-    stopped: bool = False
 
 
 def attach(error: BaseException, run: Any) -> None:
@@ -53,67 +42,83 @@ class Runner:
         job: Job,
         params: Tree,
         earlier: Run | None,
-        callbacks: Sequence[Callable[[Run], Any]] = (),
+        callbacks: Callbacks | None = None,
         progress: bool | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.job, self.placement, self.marks = job, job.placement, marks_of(job)
-        self._callbacks, self._checkpoint, self._earlier = callbacks, checkpoint, earlier
-        self._programs: dict[Any, Program] = {}
-        self._batch = job.validation and job.validation.batch
-        self._nan_metrics: set[str] = set()
-        # A program takes NumPy's arrays to the default device faster by itself.
-        start = self.placement.put(job.start(params)) if self.placement.ids else job.start(params)
-        begin = self._program(job.functions.begin, (start,))
-        # `_spare()` gives a state that no dispatch has overwritten. The first one is simply made again.
-        self._spare = lambda: _Progress(_unwatched(begin, start), 0, 0, 0)
-        self.at = self._spare()
+        self.job, self.placement, self.marks, options = job, job.placement, marks_of(job), job.options
+        self._callbacks, self._checkpoint, self._earlier = callbacks or Callbacks(), checkpoint, earlier
+        self._device = Dispatcher(job, params)
         if earlier is not None:
-            fresh = self.placement.local(self.at.state)
             val_loss = lambda best: self.placement.fetch(self._scores(self.placement.put(best)))["val_loss"]
-            state, position = resume(fresh, earlier, job, self.marks, val_loss)
-            self.at = _Progress(self.placement.put(state), int(earlier.epoch), int(earlier.step), position)
-        self._overwrites, self._overwrites_left = overwrites_for(job, self.at.state), 0
-        self._donates = self._overwrites > 0
-        self._is_fresh = self._donates and earlier is None and are_apart(start, self.at.state)
-        no_epochs = np.empty((0, *np.shape(job.seed)), job.figures.abstract()["loss"].dtype)
-        self._history = History(earlier.history if earlier else {"loss": no_epochs})
-        self._first_epoch = self.at.epoch
-        self._bar = ProgressBar(progress if self.placement.is_primary else False, job.epochs)
+            self._device.go_to(
+                resume(self.placement.local(self.at.state), earlier, job, self.marks, val_loss)
+            )
+        self._first = at = self.at._replace(state=None)
+        self._span = Span(
+            math.inf if options.epochs is None else at.epoch + options.epochs,
+            math.inf if options.steps is None else at.step + options.steps,
+            options.every,
+            job.feed.per_epoch,
+            job.closes_in_loop,
+        )
+        no_losses = np.empty((0, *np.shape(job.start.seed)), job.figures.abstract()["loss"].dtype)
+        # The step at which the row that hasn't ended was last written into the history.
+        self._glanced = at.step if earlier and not options.length and "open_row" in earlier.cursor else None
+        by_steps = options.steps is not None or options.every is not None
+        self._history = History(no_losses, earlier, at.rows + self._has_open_row, by_steps)
+        # Where the epochs of data of unknown length have ended.
+        self.epoch_ends: list[int] = []
+        self._nan_metrics: set[str] = set()
+        unit = "epoch" if options.steps is None else "step"
+        self._bar = ProgressBar(progress if self.placement.is_primary else False, options.length, unit)
+
+    @property
+    def at(self) -> Place:
+        return self._device.at
+
+    @property
+    def _has_open_row(self) -> bool:
+        return self.at.filled > 0 and self._glanced == self.at.step
 
     def current_run(self) -> Run:
-        state, epoch, step, position, _ = self.at
-        earlier, self._overwrites_left, self._is_fresh = self._earlier, 0, False
-        if earlier and earlier.best_params is not None and (epoch, step) == (earlier.epoch, earlier.step):
-            # Nothing has been learnt that could take the place of its best parameters.
+        at, earlier = self._device.shown(), self._earlier
+        is_where_it_was = earlier and (at.epoch, at.step) == (earlier.epoch, earlier.step)
+        if earlier and is_where_it_was and not (earlier.best_params is None and earlier.ema_params is None):
+            # Nothing has been learnt that could take the place of its best or its averaged parameters.
             return earlier
-        state = self.placement.local(state)
+        state, rows = self.placement.local(at.state), at.rows + self._has_open_row
         has_best = state.best_params is not None and (
-            self.job.members or np.isfinite(state.control["best_loss"])
+            self.job.start.members or np.isfinite(state.control["best_loss"])
         )
-        best = state.best_params if has_best or state.best_params is None else state.params
-        cursor = self.marks | to_cursor(state, position)
-        return Run(
+        history, steps = self._history.until(rows), self._history.steps(rows)
+        if self._has_open_row:
+            # That row will be written again.
+            history, steps = {name: values.copy() for name, values in history.items()}, steps.copy()
+        flags = {"open_row": self._has_open_row, "by_steps": self._history.shows_steps}
+        cursor = self.marks | to_cursor(at._replace(state=state)) | {"row_steps": steps}
+        run = Run(
             state.params,
             state.opt_state,
-            epoch,
-            step,
-            self._history.until(epoch),
-            best,
-            cursor,
-            names=self.job.names,
+            at.epoch,
+            at.step,
+            history,
+            state.best_params if has_best or state.best_params is None else state.judged,
+            cursor | {name: np.asarray(True) for name, holds in flags.items() if holds},
+            names=self.job.start.names,
+            ema_params=state.average and state.average.params,
         )
+        if (tape := self.job.feed.tape) is not None and at.epoch == self._first.epoch:
+            tape.go_with(run)
+        return run
 
     def train(self) -> Run:
         with sigterm_as_exception() if self._checkpoint else contextlib.nullcontext():
             try:
-                end = self._first_epoch + self.job.epochs
-                if self.job.epochs and self.at.position == self.job.feed.per_epoch:
-                    # The run was interrupted between an epoch's last step and its validation.
-                    self._close_epoch()
-                while self.at.epoch < end and not self.at.stopped:
-                    self._run_epochs(end if self.job.closes_in_loop else self.at.epoch + 1)
+                if self.job.options.length:
+                    self._train()
                 self._save()
+                self._callbacks.finish(self.current_run)
                 return self.current_run()
             except BaseException as error:
                 try:
@@ -126,106 +131,114 @@ class Runner:
             finally:
                 self._bar.close()
 
+    def _train(self) -> None:
+        # The run may have been interrupted between a row's last step and its validation.
+        self._settle(self.at.position == self._span.per_epoch)
+        while not self._span.is_over(self.at):
+            self._run_epochs()
+        if self.at.filled and not self._has_open_row:
+            self._glance()
+            self._call_back(self._callbacks.at_row_end())
+
     def _rescue(self, error: BaseException) -> None:
         attach(error, self.current_run())
         # The steps before a divergence are no better than the checkpoint that they would replace.
-        if not isinstance(error, DivergenceError):
+        writes = [("checkpoint", self._save)] * (not isinstance(error, DivergenceError))
+        for name, write in [*writes, ("log", lambda: self._callbacks.finish(self.current_run))]:
             try:
-                self._save()
+                write()
             except Exception as failure:
-                error.add_note(
-                    f"The checkpoint was not written ({failure}), but this error's .run holds the run"
-                )
+                error.add_note(f"The {name} was not written ({failure}), but this error's .run holds the run")
 
-    def _run_epochs(self, end_epoch: int) -> None:
-        stretches = self.job.feed.stretches(self.at.epoch, self.at.position, end_epoch)
+    def _run_epochs(self) -> None:
+        at, span, feed = self.at, self._span, self.job.feed
+        stretches = feed.stretches(at.epoch, at.position, span.last_epoch(at), span.end_step - at.step)
         with contextlib.closing(stretches):
             for stretch in stretches:
-                self._run_stretch(stretch)
-                if self.at.stopped:
+                if not self._run_stretch(stretch):
                     return
-        if not self.job.closes_in_loop:
-            self._close_epoch()
+                if feed.tape is not None:
+                    feed.tape.release(self.at.position)
+        # An iterator is never asked for more than the steps need, so its end may not have shown.
+        if span.per_epoch is not None or (feed.tape is not None and span.is_over(self.at)):
+            return
+        if self.at.position == 0:
+            raise ValueError(
+                f"the data gave no batches in epoch {at.epoch + 1}: does its __iter__ start afresh?"
+            )
+        self.epoch_ends.append(self.at.step)
+        self._settle(True)
+        if feed.tape is not None and not span.is_over(self.at):
+            raise ValueError(
+                f"the data is an iterator, which was used up after {self.at.step - self._first.step} of the "
+                f"{self.job.options.steps} steps. Pass an endless one, or an object whose __iter__ starts "
+                "afresh. This error's .run holds the run so far"
+            )
 
-    def _run_stretch(self, stretch: Stretch) -> None:
+    def _run_stretch(self, stretch: Stretch) -> bool:
+        """Whether it got to the stretch's end, and hasn't stopped."""
         batches, first, end = stretch
-        batches, self._overwrites_left = self.placement.adopt(batches), 0
-        while first < end and not self.at.stopped:
-            pace = self._dispatcher(batches).pace
-            steps = min(pace.steps, end - first)
-            if self.job.closes_in_loop and any(map(is_due, self._callbacks)):
-                steps = min(steps, (self.job.feed.per_epoch or 0) - self.at.position)
-            steps = self.placement.agree(steps)
-            before, started = self.at, time.perf_counter()
-            if fault := self._advance(batches, first, steps):
-                # From the spare state the same steps come again, now with a copy at each dispatch.
-                self._overwrites, self._overwrites_left = 1, 0
+        batches, span = self._device.adopt(batches), self._span
+        while first < end and not span.is_over(self.at):
+            pace, before, started = self._device.pace(batches), self.at, time.perf_counter()
+            steps = min(pace.steps, end - first, span.end_step - before.step)
+            if not span.closes or self._callbacks.at_row_end():
+                steps = min(steps, span.left_in_row(before))
+            steps = self.placement.agree(int(steps))
+            if fault := self._device.advance(batches, first, steps, self._keep):
                 if self.at is before:
-                    raise self._divergence(fault, batches, first, steps)
+                    fault, first = self._device.narrow_down(fault, batches, first, steps, self._keep)
+                    step = self.at.state, batches, first
+                    raise divergence_error(fault, self.current_run(), self.job, step)
                 first -= before.step - self.at.step
                 continue
             taken = self.at.step - before.step
             rate = taken / (time.perf_counter() - started)
             affordable = min(
-                max(_WORTH_A_DISPATCH, rate * _SECONDS_BETWEEN_LOOKS), rate * _MOST_SECONDS_BETWEEN_LOOKS
+                max(_WORTH_A_DISPATCH, rate * _SECONDS_BETWEEN_LOOKS),
+                rate * min(_MOST_SECONDS_BETWEEN_LOOKS, self._callbacks.interval / 2),
             )
             pace.steps = max(1, int(min(affordable, max(pace.steps, _GROWTH * taken))))
             first += taken
-            self._look_in(self.at.epoch > before.epoch and self.at.position == 0)
+            if not self._settle(self.at.position == span.per_epoch):
+                self._look_in(self.at.rows > before.rows)
+        return first >= end and not self.at.stopped
 
-    def _dispatcher(self, batches: Batches) -> Program:
-        args = self.at.state, batches, self._batch, np.zeros(3, np.int32)
-        return self._program(self.job.functions.advance, args, signature(batches), self._donates)
-
-    def _program(
-        self, function: Any, args: tuple[Any, ...], variant: Any = None, donates: bool = False
-    ) -> Program:
-        if (key := (id(function), variant)) not in self._programs:
-            with jax.debug_nans(False):
-                self._programs[key] = program(function, args, self.placement, self.job.plan.tuned, donates)
-        return self._programs[key]
-
-    def _call(self, function: Any, *args: Any) -> Any:
-        return _unwatched(self._program(function, args), *args)
-
-    def _advance(self, batches: Batches, first: int, steps: int) -> int:
-        """Takes up to `steps` steps. After a fault, which it gives, the run is back at the spare state."""
-        before, state = self.at, self.at.state
-        has_spare_behind = self._overwrites_left > 0
-        self._overwrites_left = max(0, (self._overwrites_left or self._overwrites) - 1)
-        if not (has_spare_behind or self._is_fresh):
-            self._spare, state = lambda: before, copied(state) if self._donates else state
-        self._is_fresh = False
-        # Until an overwriting dispatch has ended, there is no whole state but the spare one.
-        with signals_deferred() if has_spare_behind else contextlib.nullcontext():
-            try:
-                return self._dispatch(state, batches, first, steps)
-            finally:
-                if self.at is before:
-                    self.at = self._spare()
-
-    def _dispatch(self, state: TrainState, batches: Batches, first: int, steps: int) -> int:
-        """Keeps the steps if all stays finite. Gives the fault otherwise."""
-        _, epoch, step, position, _ = self.at
-        stretch = np.array([step, first, first + steps]).astype(np.int32)
-        state, *report = _unwatched(self._dispatcher(batches), state, batches, self._batch, stretch)
-        records, status = self.placement.fetch(report)
-        if self.job.members:
-            # One member's divergence is no reason to stop the others.
-            taken, fault, stopped = int(status[:, 0].max()), NO_FAULT, status[:, 2].all()
-            records = {name: values.swapaxes(0, 1) for name, values in records.items()}
-        else:
-            taken, fault, stopped = status.tolist()
-        if fault:
-            return fault
-        epochs, position = 0, position + taken
-        if self.job.closes_in_loop:
-            epochs, position = divmod(position, batches.count + batches.has_last)
-            records = {name: values[:epochs] for name, values in records.items()}
-            self._history.write(epoch, records)
-        self.at = _Progress(state, epoch + epochs, step + taken, position, bool(stopped))
+    def _keep(self, state: Any, records: dict[str, np.ndarray], taken: int, stopped: bool) -> None:
+        """Takes in a dispatch that has stayed finite."""
+        at, ends = self._span.after(self.at, state, taken, stopped)
+        if self._span.closes:
+            records = {name: values[: len(ends)] for name, values in records.items()}
+            self._history.write(self.at.rows, records, ends)
+        self._device.at = at
         self._explain_nan_metrics(records)
-        return NO_FAULT
+
+    def _settle(self, ends_epoch: bool) -> bool:
+        """Ends the epoch if told to, and the row if that is due. Gives whether it was."""
+        at = self.at._replace(epoch=self.at.epoch + 1, position=0) if ends_epoch else self.at
+        if not self._span.ends_row(at, ends_epoch):
+            self._device.at = at
+            return False
+        state, record = self._close_row()
+        control, fault = self.placement.fetch((state.control, state.fault))
+        if not self.job.start.members and fault:
+            raise divergence_error(VALIDATION_LOSS, self.current_run(), self.job)
+        self._history.write(at.rows, record, np.array([at.step]))
+        stopped = bool(np.all(self.job.options.control.has_stopped(control)))
+        self._device.at = at._replace(state=state, rows=at.rows + 1, filled=0, stopped=stopped)
+        self._explain_nan_metrics(record)
+        self._look_in(True)
+        return True
+
+    def _close_row(self) -> tuple[Any, dict[str, np.ndarray]]:
+        state = self.at.state
+        state, record = self._device.call(self.job.functions.close, (state, self._scores(state.judged)))
+        return state, {name: value[None] for name, value in self.placement.fetch(record).items()}
+
+    def _glance(self) -> None:
+        """Writes the row as it would be if it ended now. It decides nothing, and so changes no result."""
+        self._history.write(self.at.rows, self._close_row()[1], np.array([self.at.step]))
+        self._glanced = self.at.step
 
     def _explain_nan_metrics(self, records: dict[str, np.ndarray]) -> None:
         """In the loop a metric can only give NaN for what it refuses. On the host it says what that is."""
@@ -236,69 +249,51 @@ class Runner:
         }
         if names - self._nan_metrics and "val_loss" not in names:
             self._nan_metrics |= names
-            self._overwrites_left = 0
-            self._scores_on_host(self.at.state.params)
-
-    def _divergence(self, fault: int, batches: Batches, first: int, steps: int) -> DivergenceError:
-        """Replays the failed stretch in halves, up to the last step that stays finite."""
-        while steps > 1:
-            before = self.at.step
-            if found := self._advance(batches, first, steps // 2):
-                steps, fault = steps // 2, found
-            else:
-                first, steps = first + self.at.step - before, steps - (self.at.step - before)
-        fault = self._advance(batches, first, 1) or fault
-        return divergence_error(fault, self.current_run(), self.job, (self.at.state, batches, first))
+            self._scores_on_host(self._device.shown().state.judged)
 
     def _scores(self, params: Tree) -> dict[str, Any]:
         if self.job.validation is None:
             return {}
-        if self._batch is None:
+        if self.job.validation.in_loop is None:
             return self.placement.put(self._scores_on_host(params))
-        return self._call(self.job.functions.validate, params, self._batch)
+        return self._device.call(self.job.functions.validate, params, self.job.validation.batch)
 
     def _scores_on_host(self, params: Tree) -> dict[str, Any]:
         validate, params = self.job.validation.on_host, self.placement.local(params)  # type: ignore[union-attr]
-        if not self.job.members:
+        if not (members := self.job.start.members):
             return validate(params)
-        scores = [validate(jax.tree.map(lambda a, i=i: a[i], params)) for i in range(self.job.members)]
+        scores = [validate(jax.tree.map(lambda a, i=i: a[i], params)) for i in range(members)]
         return jax.tree.map(lambda *values: np.stack(values), *scores)
 
-    def _close_epoch(self) -> None:
-        state, epoch, step, position, _ = self.at
-        if position == 0:
-            raise ValueError(
-                f"the data gave no batches in epoch {epoch + 1}: does its __iter__ start afresh?"
-            )
-        state, record = self._call(self.job.functions.close, (state, self._scores(state.params)))
-        record, control, fault = self.placement.fetch((record, state.control, state.fault))
-        if not self.job.members and fault:
-            raise divergence_error(VALIDATION_LOSS, self.current_run(), self.job)
-        self._history.write(epoch, records := {name: value[None] for name, value in record.items()})
-        self.at = _Progress(state, epoch + 1, step, 0, bool(np.all(self.job.control.has_stopped(control))))
-        self._explain_nan_metrics(records)
-        self._look_in(True)
-
-    def _look_in(self, epoch_ended: bool) -> None:
-        at, per_epoch = self.at, self.job.feed.per_epoch
-        within = at.position / per_epoch if per_epoch else 0
-        self._bar.show(at.epoch - self._first_epoch + within, lambda: self._history.until(at.epoch))
+    def _look_in(self, has_new_rows: bool) -> None:
+        at, per_epoch, callbacks = self.at, self._span.per_epoch, self._callbacks
+        epochs = at.epoch - self._first.epoch + (at.position / per_epoch if per_epoch else 0)
+        done = epochs if self.job.options.steps is None else at.step - self._first.step
+        self._bar.show(done, lambda: self._history.until(at.rows))
+        if callbacks and has_new_rows:
+            if not at.filled:
+                self._call_back(callbacks.at_row_end())
+            callbacks.restart_clock()
+        elif callbacks and at.filled and self.placement.agree(bool(due := callbacks.within_row())):
+            started = time.monotonic()
+            self._glance()
+            callbacks.note_cost(time.monotonic() - started)
+            self._call_back(callbacks.at_row_end() if self._span.is_over(at) else due)
+            callbacks.restart_clock()
         if self._checkpoint and self._checkpoint.is_due:
             self._save()
-        if epoch_ended and self._callbacks:
-            run = self.current_run()
-            answers = [callback(run) for callback in self._callbacks]
-            if not self.placement.agree(all(answer is not STOP for answer in answers)):
-                self.at = at._replace(stopped=True)
+
+    def _call_back(self, callbacks: list[Any]) -> None:
+        run, stops = None, False
+        for callback in callbacks:
+            answer = callback(run := run or self.current_run())
+            stops |= answer is STOP
+            if isinstance(answer, Mapping):
+                self._history.add(self.at.rows + self._has_open_row - 1, answer)
+                run = None
+        if self._callbacks and not self.placement.agree(not stops):
+            self._device.at = self.at._replace(stopped=True)
 
     def _save(self) -> None:
         if self._checkpoint and self.placement.is_primary:
             self._checkpoint.save(self.current_run())
-
-
-def _unwatched(program: Program, *args: Any) -> Any:
-    """The loop finds a NaN by itself, with its step. JAX's own check would only lose that."""
-    if not jax.debug_nans.value:
-        return program(*args)
-    with jax.debug_nans(False):
-        return program(*args)

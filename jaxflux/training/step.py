@@ -9,16 +9,24 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ..arrays import Tree, wide_dtype
+from ..arrays import Tree
 from ..descriptions import Description
-from ..layers.calling import compute_dtype, full_precision
+from ..layers.calling import full_precision
 from .loop.means import Means
 from .objective import evaluate_objective
 from .partition import Parts
+from .recording import GRAD_NORM
+
+
+class Average(NamedTuple):
+    """A weighted mean of the parameters after each step, and the sum of its weights."""
+
+    params: Tree
+    weight: Any
 
 
 class TrainState(NamedTuple):
-    """All that changes as one run trains. In the loop, `params` and `opt_state` are split into `Parts`."""
+    """All that changes as one run trains. In the loop, trees of parameters are split into `Parts`."""
 
     params: Tree
     opt_state: Tree
@@ -29,13 +37,19 @@ class TrainState(NamedTuple):
     means: Means
     control: dict[str, Any]
     best_params: Tree
-    # How many epochs this call has ended, and which fault it has met, if any.
-    epochs: Any
+    average: Any
+    # How many rows of the history this call has ended, and which fault it has met, if any.
+    rows: Any
     fault: Any
+
+    @property
+    def judged(self) -> Tree:
+        """The parameters that validation uses."""
+        return self.params if self.average is None else self.average.params
 
 
 class Outcome(NamedTuple):
-    """What a gradient function finds on a batch. `weight` is the batch's share in the epoch's means."""
+    """What a gradient function finds on a batch. `weight` is the batch's share in the row's means."""
 
     grads: list[Any]
     figures: dict[str, jax.Array]
@@ -48,6 +62,7 @@ class Gradient(Description, builtin=True):
 
     objective: Any
     layout: Any
+    figures: Any = None
 
     def __call__(self, params: Parts, batch: Any, key: jax.Array) -> Outcome:
         def loss_of(trainable: list[Any]) -> tuple[Any, Any]:
@@ -60,11 +75,9 @@ class Gradient(Description, builtin=True):
         return Outcome(grads, *found)
 
     def nothing(self, params: Parts) -> Outcome:
-        """The outcome of no rows, for an objective that reports only its loss."""
-        zero = jnp.zeros((), wide_dtype(compute_dtype(params.trainable)))
-        return Outcome(
-            jax.tree.map(jnp.zeros_like, params.trainable), {"loss": zero}, zero, params.statistics
-        )
+        """The outcome of no rows, for an objective whose `figures` have this signature."""
+        grads, figures = jax.tree.map(jnp.zeros_like, (params.trainable, self.figures.abstract()))
+        return Outcome(grads, figures, figures["loss"], params.statistics)
 
 
 class Descend(Description, builtin=True):
@@ -73,15 +86,16 @@ class Descend(Description, builtin=True):
     gradient: Callable[[Parts, Any, jax.Array], Outcome]
     optimizer: Any
     layout: Any
+    records_norm: bool = False
 
     def __call__(self, state: TrainState, batch: Any, key: jax.Array) -> TrainState:
         rule, scale = at_rate(self.optimizer, state.rate), state.control.get("scale")
         params, opt_state, outcome = self.update(rule, state.params, state.opt_state, batch, key, scale)
         # A loop's state must keep its types. They are those that the optimiser settles on.
         opt_state = jax.tree.map(_in_type_of, state.opt_state, opt_state)
-        return state._replace(
-            params=params, opt_state=opt_state, means=state.means.add(outcome.figures, outcome.weight)
-        )
+        norm = {GRAD_NORM: optax.tree.norm(outcome.grads)} if self.records_norm else {}
+        means = state.means.add(outcome.figures | norm, outcome.weight)
+        return state._replace(params=params, opt_state=opt_state, means=means)
 
     def update(
         self, rule: Any, params: Parts, opt_state: Tree, batch: Any, key: jax.Array, scale: Any = None

@@ -1,4 +1,4 @@
-"""The figures at the end of an epoch: inside the compiled loop where they can be, and else on the host."""
+"""The figures at the end of a row: inside the compiled loop where they can be, and else on the host."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from .objective import Forward, as_figure
 from .weighting import ClassWeights, weights_of
 
 # A validation of more slices than this runs from the host, which can then take Ctrl-C in between.
-_SLICES_IN_LOOP = 256
+SLICES_IN_LOOP = 256
 _NAME = "the validation set"
 
 
@@ -63,7 +63,7 @@ class Validation(NamedTuple):
 
     data: Any
     on_host: Callable[[Tree], dict[str, Any]]
-    in_loop: Validate | None = None
+    in_loop: Any = None
     batch: Tree = None
 
 
@@ -91,7 +91,7 @@ def open_validation(
     batch = reader.model.convert(batches[0][0], reader.dtype), *batches[0][1:]
     shapes, total = (reader.model, reader.shapes, signature(batch[0])), count_rows(batch)
     most = inference_rows(*shapes, placement.platform)
-    if (most and total > _SLICES_IN_LOOP * most) or not _can_be_traced(validate, reader, batch):
+    if (most and total > SLICES_IN_LOOP * most) or not _can_be_traced(validate, reader, batch):
         return Validation(data, on_host)
     for count in dict.fromkeys([cores, 1]):
         share = -(-total // count)

@@ -21,10 +21,14 @@ _UNEVEN = 1 / 3
 
 
 class ClassWeights(Description, builtin=True):
-    """The `form` of the targets is "index", "one_hot" along `axis`, or "binary" in each entry."""
+    """The `form` of the stored targets is "index", "one_hot" along `axis`, or "binary" in each entry.
+
+    Augmenting may turn indices into shares of the classes, which have the `rank` of the model's output.
+    """
 
     table: tuple[float, ...]
     form: str
+    rank: int
     axis: int = -1
     # Whether the weights of a single column of targets come as `(N,)`.
     is_flat: bool = False
@@ -33,9 +37,9 @@ class ClassWeights(Description, builtin=True):
         table = jnp.array(self.table, wide_dtype(y.dtype) if is_float(y) else float)
         # A target without weight may hold anything.
         y = jnp.nan_to_num(jnp.asarray(y))
-        if self.form == "index":
+        if self.form != "binary" and y.ndim < self.rank:
             return table.at[y.astype(jnp.int32)].get(mode="clip")
-        if self.form == "one_hot":
+        if self.form != "binary":
             return jnp.tensordot(jnp.clip(y, 0, 1).astype(table.dtype), table, (self.axis, 0))
         return table[0] + (table[1] - table[0]) * jnp.clip(y[:, 0] if self.is_flat else y, 0, 1)
 
@@ -105,7 +109,7 @@ def class_weights_for(given: Any, loss: LossTraits, output: Any, feed: Feed) -> 
         raise ValueError(
             f"class_weights must be {len(labels)} numbers, none negative, but is {table.tolist()}"
         )
-    return ClassWeights(tuple(table.tolist()), form, loss.axis)
+    return ClassWeights(tuple(table.tolist()), form, output.ndim, loss.axis)
 
 
 def _are_separate(truths: list[Any], rank: int, axis: int) -> bool:
@@ -136,9 +140,13 @@ def mean_weight_if_uneven(class_weights: ClassWeights | None, feed: Feed) -> flo
     """The mean of the data's weights but for zeros, if those of single batches stray far from it."""
     batches = []
     for batch in feed.preview():
+        if class_weights is None and len(batch) < 3:
+            continue
         weights = np.asarray(weights_of(class_weights, *batch[1:]), float)
         rows = weights.reshape(len(weights), -1)
         batches.append(np.stack([rows.sum(1), np.count_nonzero(rows, axis=1)], 1))
+    if not batches:
+        return None
     if feed.loader is None:
         totals, counts = np.array([rows.sum(0) for rows in batches]).T
     else:

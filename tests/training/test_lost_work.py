@@ -9,6 +9,7 @@ from training_kit import LINE, X, Y, assert_identical, assert_same_run
 
 import jaxflux as jf
 from jaxflux.runtime.plan import Plan, planned
+from jaxflux.training import dispatching
 from jaxflux.training import run as host
 
 
@@ -103,16 +104,18 @@ def test_a_damaged_byte_is_refused_or_changes_nothing(tmp_path):
 @pytest.fixture
 def in_place(monkeypatch):
     """Every state counts as large, and each dispatch takes one step. Gives a way to train."""
-    monkeypatch.setattr(host, "overwrites_for", lambda job, state: 5)
+    monkeypatch.setattr(dispatching, "_overwrites_for", lambda job, state: 5)
     monkeypatch.setattr(host, "_MOST_SECONDS_BETWEEN_LOOKS", 0)
     copies, model = [], jf.Chain(jf.Dense(X.shape[1], 900), jf.Dense(900, Y.shape[1]))
-    monkeypatch.setattr(host, "copied", lambda state, copied=host.copied: copies.append(1) or copied(state))
+    monkeypatch.setattr(
+        dispatching, "_copied", lambda state, copied=dispatching._copied: copies.append(1) or copied(state)
+    )
     start, data = model.init(0), jf.DataLoader((X, Y), 12, shuffle=True)
 
     def train(optimizer, *, start=start, copying=False, **options):
         with planned(Plan(tuned=True, packed=True)), monkeypatch.context() as patch:
             if copying:
-                patch.setattr(host, "overwrites_for", lambda job, state: 0)
+                patch.setattr(dispatching, "_overwrites_for", lambda job, state: 0)
             return jf.train(model, start, jf.mse, data, optimizer, **options)
 
     train.copies = copies
@@ -146,7 +149,7 @@ def test_a_divergence_in_place_gives_the_last_finite_state(in_place, rate):
 def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
     in_place, monkeypatch, ctrl_c, trouble, at, steps
 ):
-    call, dispatches = host._unwatched, []
+    call, dispatches = dispatching._unwatched, []
 
     def troubled(program, *args):
         outputs = call(program, *args)
@@ -159,7 +162,7 @@ def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
         return outputs
 
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, MemoryError)) as caught:
-        patch.setattr(host, "_unwatched", troubled)
+        patch.setattr(dispatching, "_unwatched", troubled)
         in_place(jf.Adam(), epochs=9)
     run = caught.value.run
     assert run.step == steps

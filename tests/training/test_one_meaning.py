@@ -10,7 +10,7 @@ import os
 import jax
 import numpy as np
 import pytest
-from drawn_jobs import draw
+from drawn_jobs import ROWS_TOGETHER, draw
 from training_kit import assert_close
 
 import jaxflux as jf
@@ -47,41 +47,52 @@ def check(job, actual, expected):
     assert_close(actual, expected, 1e-9 if job.dtype == np.float64 else 2e-4)
 
 
+def check_run(job, run, expected):
+    judged, params, history = expected
+    check(job, (run.params, run.history), (params, history))
+    check(job, run.ema_params, judged if "ema" in job.options else None)
+
+
+def twice(job):
+    return {name: 2 * count for name, count in job.length.items()}
+
+
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_train_predict_and_evaluate(job, seed):
     start, x = job.init(seed), job.whole[0]
-    params, history = job.train(start, 2, seed)
-    unweighted = job._replace(options={})
+    expected, unweighted = job.train(start, seed), job._replace(options={})
     for name, plan in plans_for(seed):
         print("the plan:", name)
         with plan():
             arguments = job.loss, job.batches, job.optimizer
-            options = {"validation": job.whole, **job.options}
+            options = {"validation": job.whole, **job.length, **job.options}
             first = jf.train(job.model, start, *arguments, seed=seed, **options)
             run = jf.train(job.model, first, *arguments, **options)
-            check(job, (run.params, run.history), (params, history))
+            check_run(job, run, expected)
             assert run.history["loss"].dtype == job.dtype
-            check(job, jf.predict(job.model, run, x), job.outputs(params, x)[0])
+            check(job, jf.predict(job.model, run, x), job.outputs(expected[0], x)[0])
             figure = jf.evaluate(job.model, run, jf.DataLoader(job.whole, 7), {"loss": job.loss})["loss"]
-            check(job, figure, unweighted.judge(params, job.whole)[0])
+            check(job, figure, unweighted.judge(expected[0], job.whole)[0])
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + DRAWS // 3))
 def test_train_many(job, seed):
-    expected = [job.train(job.init(member), 2, member) for member in (3, 4)]
-    options = {"epochs": 2, "validation": job.whole, **job.options}
+    expected = [job.train(job.init(member), member) for member in (3, 4)]
+    options = {"validation": job.whole, **twice(job), **job.options}
     options |= {"compute_dtype": job.dtype} if job.dtype == np.float64 else {}
     for name, plan in plans_for(seed):
         print("the plan:", name)
         with plan():
             runs = jf.train_many(job.model, job.loss, job.batches, job.optimizer, seeds=[3, 4], **options)
-        check(job, [(run.params, run.history) for run in runs], expected)
+        for run, one in zip(runs, expected, strict=True):
+            check_run(job, run, one)
 
 
 @pytest.mark.parametrize("seed", range(2000, 2000 + DRAWS // 3))
 def test_minimize(job, seed):
-    frozen = job.options.get("frozen", [])
-    job = job._replace(options={"frozen": frozen})
+    is_sum = isinstance(job.loss, functools.partial)
+    options = {name: value for name, value in job.options.items() if name not in ("class_weights", "record")}
+    job = job._replace(options=options)
 
     def objective(params, batch, key):
         (x, y), (output, new) = batch[:2], job.model.apply(params, batch[0], training=True, key=key)
@@ -90,13 +101,20 @@ def test_minimize(job, seed):
             weights = x.mask if weights is None else x.mask * weights[:, None]
         if weights is None:
             return jf.Step(job.loss(output, y), new)
-        share = None if isinstance(job.loss, functools.partial) else weights.sum()
-        return jf.Step(job.loss(output, y, weights=weights), new, weight=share)
+        return jf.Step(job.loss(output, y, weights=weights), new, weight=None if is_sum else weights.sum())
 
-    params, history = job.train(job.init(seed), 2, seed)
-    for name, plan in plans_for(seed):
+    # A step's weight declares a mean over rows, which isn't true of a model that mixes them.
+    if len(job.whole) > 2 and any(f in job.references for _, f in ROWS_TOGETHER):
+        options.pop("microbatch", None)
+    expected = job.train(job.init(seed), seed)
+    options = {"validation": job.whole, **twice(job), **options}
+    for number, (name, plan) in enumerate(plans_for(seed)):
         print("the plan:", name)
         with plan():
-            options = {"epochs": 2, "seed": seed, "frozen": frozen}
-            run = jf.minimize(objective, job.init(seed), job.optimizer, job.batches, **options)
-        check(job, (run.params, run.history["loss"]), (params, history["loss"]))
+            if number % 2:
+                run = jf.minimize_many(
+                    objective, job.init, job.optimizer, job.batches, seeds=[0, seed], **options
+                )[1]
+            else:
+                run = jf.minimize(objective, job.init(seed), job.optimizer, job.batches, seed=seed, **options)
+        check_run(job, run, expected)

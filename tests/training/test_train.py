@@ -157,8 +157,8 @@ def test_callbacks_see_each_epoch_and_can_stop():
 
 def test_a_throttled_callback_leaves_the_loop_running(monkeypatch):
     calls, dispatches = [], []
-    advance = host.Runner._advance
-    monkeypatch.setattr(host.Runner, "_advance", lambda *args: dispatches.append(1) or advance(*args))
+    advance = host.Dispatcher.advance
+    monkeypatch.setattr(host.Dispatcher, "advance", lambda *args: dispatches.append(1) or advance(*args))
     jf.train(
         LINE,
         LINE.init(0),

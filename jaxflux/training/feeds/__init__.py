@@ -14,6 +14,7 @@ from ...data.loader import DataLoader
 from ...runtime.placement import Placement
 from .batches import Rows, Stack
 from .sources import Feed, Mixed, Reader, Resident, Shuffled, Streamed, largest, read, stack
+from .tape import Tape
 
 # A larger memory-mapped array stays on disk, which is what its owner asked for.
 _MAPPED_LIMIT = 2**27
@@ -32,7 +33,7 @@ class AnyBatch:
         return batch
 
 
-def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int, seed: Any) -> Feed:
+def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int | None, seed: Any) -> Feed:
     """Several seeds give each its own order."""
     if is_plain(data, DataLoader):
         return _open_loader(data, reader, placement, seed)
@@ -41,11 +42,13 @@ def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int, seed
     if is_plain(data, list) and data and fits(data, placement):
         batches = [read(reader, as_batch(batch), f"batch {number}") for number, batch in enumerate(data)]
         return _open_list(batches, placement)
-    if isinstance(data, Iterator) and epochs > 1:
+    if isinstance(data, Iterator | Tape) and (epochs or 0) > 1:
         raise ValueError(
             f"the data is an iterator, which is exhausted after one epoch, but epochs={epochs}. "
-            "Pass list(data), or an object whose __iter__ starts afresh"
+            "Pass list(data) or an object whose __iter__ starts afresh, or count in steps="
         )
+    if isinstance(data, Iterator | Tape):
+        return Streamed(data if isinstance(data, Tape) else Tape(data), reader, 0, placement)
     if not isinstance(data, Iterable):
         raise TypeError(
             f"data must be a tuple, a DataLoader or an iterable of batches, not {type(data).__name__}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,7 @@ from ...data.loader import DataLoader
 from ...runtime.placement import Placement
 from .batches import Batches, Rows, Stack
 from .streaming import prefetch, stack_alike
+from .tape import Tape
 
 # Keeps batch numbers within int32.
 _MOST_STEPS = 2**30
@@ -59,13 +61,17 @@ class Feed:
     per_epoch: int | None = None
     # Whether a stretch may run on over the end of an epoch.
     spans_epochs = False
+    tape: Tape | None = None
 
     def preview(self) -> list[Tree]:
         """`known`, or else the first batches."""
         return self.known or []
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
-        """From that batch of `epoch` to the epoch's end or, if it spans epochs, up to `end_epoch`."""
+    def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
+        """From that batch of `epoch` to the epoch's end or, if it spans epochs, up to `end_epoch`.
+
+        Only the first so many `steps` are needed.
+        """
         raise NotImplementedError
 
 
@@ -79,7 +85,7 @@ class Resident(Feed):
         self.batches, self.example, self.known, self.loader = batches, example, known, loader
         self.per_epoch = batches.count + batches.has_last
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
+    def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
         most = max(1, _MOST_STEPS // self.per_epoch)
         for start in range(epoch, end_epoch, most):
             yield Stretch(
@@ -98,7 +104,7 @@ class Shuffled(Resident):
         super().__init__(rows, example, [data], loader)
         self.seed, self.placement = seed, placement
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
+    def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
         size = self.loader.epochs_in_block
         blocks = range(epoch // size, -(-end_epoch // size))
 
@@ -128,7 +134,7 @@ class Mixed(Feed):
             group.append(batch)
         self.stacks = {shape: placement.put(stack(group)) for shape, group in groups.items()}
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
+    def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
         for shape, alike in itertools.groupby(self.places[position:], key=lambda place: place[0]):
             numbers = [number for _, number in alike]
             yield Stretch(self.stacks[shape], numbers[0], numbers[-1] + 1)
@@ -137,12 +143,15 @@ class Mixed(Feed):
 class Streamed(Feed):
     """Batches that a thread reads ahead of the device, a few megabytes at a time."""
 
-    def __init__(self, data: DataLoader | Peekable, reader: Reader, seed: int, placement: Placement) -> None:
+    def __init__(
+        self, data: DataLoader | Peekable | Tape, reader: Reader, seed: int, placement: Placement
+    ) -> None:
         self.data, self.reader, self.seed, self.placement = data, reader, seed, placement
         if isinstance(data, DataLoader):
             self.loader, self.per_epoch = data, len(data)
             self.example = reader.convert(jax.tree.map(lambda array: array[: data.batch_size], data.data))
             return
+        self.tape = data if isinstance(data, Tape) else None
         self.example = read(reader, data.peek(1)[0], "batch 0")
         if signature(self.example).rows == 1:
             self.example = largest(self.preview())
@@ -155,22 +164,28 @@ class Streamed(Feed):
             read(self.reader, batch, f"batch {number}") for number, batch in enumerate(self.data.peek(count))
         ]
 
-    def stretches(self, epoch: int, position: int, end_epoch: int) -> Generator[Stretch]:
-        stacks = stack_alike(self._batches(epoch, position))
+    def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
+        # One batch more shows whether the epoch ends with the steps, but an iterator would lose it.
+        most = None if steps == math.inf else int(steps) + (self.tape is None)
+        stacks = stack_alike(itertools.islice(self._batches(epoch, position), most))
         return prefetch(Stretch(self.placement.put(stack), 0, filled) for stack, filled in stacks)
 
     def _batches(self, epoch: int, position: int) -> Iterator[Tree]:
         if isinstance(self.data, DataLoader):
             yield from map(self.reader.convert, self.data.batches(epoch, self.seed, position))
             return
-        batches = enumerate(self.data)
-        if (skipped := sum(1 for _ in itertools.islice(batches, position))) < position:
+        if isinstance(self.data, Tape):
+            batches, count = self.data.batches(position), 0
+        else:
+            batches = iter(self.data)
+            count = sum(1 for _ in itertools.islice(batches, position))
+        for number, batch in enumerate(batches, position):
+            yield read(self.reader, batch, f"batch {number}")
+        if (count := self.tape.count if self.tape else count) < position:
             raise ValueError(
-                f"the run stopped after {position} batches of an epoch, but this data has only {skipped}. "
+                f"the run stopped after {position} batches of an epoch, but this data has only {count}. "
                 "To go on with other data, pass run.params in place of the run"
             )
-        for number, batch in batches:
-            yield read(self.reader, batch, f"batch {number}")
 
 
 def largest(batches: list[Tree]) -> Tree:

@@ -1,1 +1,1 @@
-"""The compiled loop, the decisions that it makes after each epoch, and the records that it keeps."""
+"""The compiled loop, the decisions that it makes after each row of the history, and its records."""

@@ -1,26 +1,30 @@
-"""The compiled loop: any stretch of steps, with the validation and decisions of the epochs that end in it.
+"""The compiled loop: any stretch of steps, with the validation and decisions of the rows that end in it.
 
 One program serves every stretch, so results never depend on where the host cuts the run.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ...arrays import Signature, Tree, count_numbers, is_key
 from ...descriptions import Description
 from ...kernels import all_finite
 from ..feeds.batches import Batches
-from ..partition import as_floats
-from ..step import TrainState, at_rate
+from ..partition import LEFT_OUT, as_floats
+from ..recording import LEARNING_RATE, latest_rate
+from ..step import Average, TrainState, at_rate
 from .control import Control
 from .means import Means
 
-# A dispatch records at most this many epochs, and about this many numbers.
-_RECORDED_EPOCHS, RECORDED_NUMBERS = 8192, 2**20
+# A dispatch records at most this many rows, and about this many numbers.
+_RECORDED_ROWS, RECORDED_NUMBERS = 8192, 2**20
+# More steps than any stretch has.
+_FAR = 2**31 - 1
 
 # What has stopped being finite. An earlier cause has a higher number, and hides its consequences.
 NO_FAULT, VALIDATION_LOSS, OPTIMISER_STATE, LOSS_OR_PARAMETER = range(4)
@@ -40,13 +44,15 @@ class Begin(Description, builtin=True):
     opt_state: Signature
     figures: Signature
     control: Control
+    averages: bool
 
     def __call__(self, start: tuple[Tree, Any, Any, Any]) -> TrainState:
         params, seed, member, rate = start
         opt_state = in_types(at_rate(self.optimizer, rate).init(as_floats(params)), self.opt_state)
         means, zero = Means.empty(self.figures.abstract()), jnp.int32(0)
         control, best = self.control.start(params, means.weight.dtype)
-        state = TrainState(params, opt_state, seed, member, rate, means, control, best, zero, zero)
+        average = Average(params, jnp.zeros_like(means.weight)) if self.averages else None
+        state = TrainState(params, opt_state, seed, member, rate, means, control, best, average, zero, zero)
         # A weakly typed array would come back from the loop as another type, and compile it again.
         return jax.tree.map(
             lambda a: lax.convert_element_type(a, a.dtype) if jax.typeof(a).weak_type else a, state
@@ -54,132 +60,173 @@ class Begin(Description, builtin=True):
 
 
 def in_types(tree: Tree, types: Signature) -> Tree:
-    convert = lambda a, shape, dtype: a if is_key(a) else jnp.broadcast_to(jnp.asarray(a, dtype), shape)
+    def convert(a: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+        return a if is_key(a) else jnp.broadcast_to(jnp.asarray(0 if shape == LEFT_OUT else a, dtype), shape)
+
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, [convert(a, *wanted) for a, wanted in zip(leaves, types.arrays)])
 
 
-class CloseEpoch(Description, builtin=True):
-    """Ends an epoch whose validation ran outside the loop. A run that has stopped early stands still."""
+class Close(Description, builtin=True):
+    """Ends a row: makes its record and its decisions. `rate_of` is an optimiser whose rate to record."""
 
     control: Control
+    rate_of: Any = None
+
+    def __call__(self, state: TrainState, params: Tree, scores: Record) -> tuple[TrainState, Record]:
+        record = state.means.figures | scores
+        if self.control.plateau is not None:
+            record["rate_scale"] = state.control["scale"]
+        if self.rate_of is not None:
+            rate = latest_rate(at_rate(self.rate_of, state.rate), state.opt_state)
+            record[LEARNING_RATE] = jnp.asarray(rate * state.control.get("scale", 1), record["loss"].dtype)
+        decisions, best = self.control.after_row(state.control, state.best_params, params, record)
+        fault = _with_fault(state.fault, LOSS_OR_PARAMETER, [record["loss"]])
+        if "val_loss" in record:
+            fault = _with_fault(fault, VALIDATION_LOSS, [record["val_loss"]])
+        means = Means.empty(state.means.values)
+        return state._replace(
+            means=means, control=decisions, best_params=best, rows=state.rows + 1, fault=fault
+        ), record
+
+
+class CloseFromHost(Description, builtin=True):
+    """Ends a row whose validation ran outside the loop. A run that has stopped early stands still."""
+
+    close: Close
 
     def __call__(self, given: tuple[TrainState, Record]) -> tuple[TrainState, Record]:
-        state, scores = given
-        closed, record = _close(self.control, state, state.params, scores)
-        if not self.control.may_stop:
+        (state, scores), control = given, self.close.control
+        closed, record = self.close(state, state.judged, scores)
+        if not control.may_stop:
             return closed, record
-        keep = lambda old, new: (
-            old if old is new else jnp.where(self.control.has_stopped(state.control), old, new)
-        )
+        keep = lambda old, new: old if old is new else jnp.where(control.has_stopped(state.control), old, new)
         return jax.tree.map(keep, state, closed), record
-
-
-def _close(control: Control, state: TrainState, params: Tree, scores: Record) -> tuple[TrainState, Record]:
-    record = state.means.values | scores
-    if control.plateau is not None:
-        record["rate_scale"] = state.control["scale"]
-    decisions, best = control.after_epoch(state.control, state.best_params, params, record)
-    fault = _with_fault(state.fault, LOSS_OR_PARAMETER, [record["loss"]])
-    if "val_loss" in record:
-        fault = _with_fault(fault, VALIDATION_LOSS, [record["val_loss"]])
-    means = Means.empty(state.means.values)
-    return state._replace(
-        means=means, control=decisions, best_params=best, epochs=state.epochs + 1, fault=fault
-    ), record
 
 
 def _with_fault(fault: Any, kind: int, arrays: list[Any]) -> Any:
     return jnp.where(all_finite(*arrays), fault, jnp.maximum(fault, kind))
 
 
-class Advance(Description, builtin=True):
-    """Takes the steps `stretch = (steps before, first, end)`, where batches are numbered on across epochs.
+def stretch_of(steps_before: int, first: int, steps: int, every: int | None) -> np.ndarray:
+    """For `Advance`: so many steps from the batch `first` on, where batches are numbered on across epochs."""
+    rows = [min(count, _FAR) for count in (every - steps_before % every, every)] if every else [_FAR] * 2
+    return np.array([steps_before, first, first + steps, *rows]).astype(np.int32)
 
-    If it `closes`, it also ends each epoch, with the figures `validate(params, validation)`. It gives the
-    state, those epochs' records, and `(steps taken, fault, stopped)`. `layout` splits the parameters.
+
+class _Carried(NamedTuple):
+    """`row` is the place in the records, `number` the next batch's, and `left` the row's steps to come."""
+
+    state: TrainState
+    records: Record
+    row: Any
+    epoch: Any
+    number: Any
+    left: Any
+
+
+class Advance(Description, builtin=True):
+    """Takes the steps of a stretch. `layout` splits the parameters.
+
+    With a `close`, it also ends each row, with the figures `validate(params, validation)`. Rows are epochs
+    unless they go `by_steps`. It gives the state, those rows' records, and `(steps taken, fault, stopped)`.
     """
 
     step: Callable[[TrainState, Any, jax.Array], TrainState]
     optimizer: Any
     layout: Any
     control: Control
-    closes: bool
+    close: Close | None
+    by_steps: bool
     validate: Any = None
     recorded_numbers: int = RECORDED_NUMBERS
 
     def __call__(
         self, state: TrainState, batches: Batches, validation: Any, stretch: jax.Array
     ) -> tuple[TrainState, Record, jax.Array]:
-        first, end, per_epoch = stretch[1], stretch[2], batches.count + batches.has_last
+        (steps_before, first, end, left, every), per_epoch = stretch, batches.count + batches.has_last
 
         def step(state: TrainState, batch: Any, number: Any) -> TrainState:
-            return self.step(state, batch, key_of(state.seed, stretch[0] + number - first))
+            return self.step(state, batch, key_of(state.seed, steps_before + number - first))
+
+        def last_step(state: TrainState, epoch: Any) -> TrainState:
+            if not batches.has_last:
+                return state
+            return step(state, batches.last(state.member, epoch), epoch * per_epoch + batches.count)
+
+        def full_steps(state: TrainState, epoch: Any, number: Any, reached: Any) -> TrainState:
+            start = epoch * per_epoch
+            one = lambda i, state: step(state, batches.batch(state.member, epoch, i), start + i)
+            return lax.fori_loop(number - start, jnp.minimum(batches.count, reached - start), one, state)
 
         def close(state: TrainState) -> tuple[TrainState, Record]:
-            if not self.closes:
+            if self.close is None:
                 return state, {}
-            params = self.layout.join(state.params)
-            return _close(
-                self.control, state, params, {} if validation is None else self.validate(params, validation)
+            params = self.layout.join(state.judged)
+            return self.close(state, params, {} if validation is None else self.validate(params, validation))
+
+        def if_due(is_due: Any, function: Any, state: TrainState) -> tuple[TrainState, Record]:
+            return lax.cond(is_due, function, lambda state: (state, blank), state)
+
+        def write(at: _Carried, record: Record) -> Record:
+            put = lambda rows, row: lax.dynamic_update_index_in_dim(
+                rows, row, at.row, 0, allow_negative_indices=False
             )
+            return jax.tree.map(put, at.records, record)
 
-        def finish(state: TrainState, epoch: Any) -> tuple[TrainState, Record]:
-            if batches.has_last:
-                state = step(state, batches.last(state.member, epoch), epoch * per_epoch + batches.count)
-            return close(state)
-
-        def run_epoch(carried: tuple[TrainState, Any, Any, Any]) -> tuple[TrainState, Any, Any, Any]:
-            state, records, epoch, number = carried
-            start = epoch * per_epoch
+        def to_epoch_end(at: _Carried) -> _Carried:
+            finish = lambda state: close(last_step(state, at.epoch))
             if batches.count == 0:
-                reached = number + 1
                 # An epoch of one step starts with no means. Knowing that, the compiler needn't keep any.
-                state = state._replace(means=Means.empty(state.means.values)) if self.closes else state
-                state, record = finish(state, epoch)
+                means = Means.empty(at.state.means.values) if self.close else at.state.means
+                reached, (state, record) = at.number + 1, finish(at.state._replace(means=means))
             else:
-                reached = jnp.minimum(start + per_epoch, end)
-                full_step = lambda i, state: step(state, batches.batch(state.member, epoch, i), start + i)
-                state = lax.fori_loop(
-                    number - start, jnp.minimum(batches.count, end - start), full_step, state
-                )
-                state, record = lax.cond(
-                    reached == start + per_epoch, finish, lambda state, _: (state, blank), state, epoch
-                )
-            write = lambda rows, row: lax.dynamic_update_index_in_dim(
-                rows, row, epoch - first_epoch, 0, allow_negative_indices=False
-            )
-            return state, jax.tree.map(write, records, record), epoch + 1, reached
+                reached = jnp.minimum(epoch_end := (at.epoch + 1) * per_epoch, end)
+                state = full_steps(at.state, at.epoch, at.number, reached)
+                state, record = if_due(reached == epoch_end, finish, state)
+            return _Carried(state, write(at, record), at.row + 1, at.epoch + 1, reached, at.left)
+
+        def to_row_end(at: _Carried) -> _Carried:
+            """Or to the epoch's end, if that comes first and the epoch has several steps."""
+            reached = at.number + jnp.minimum(at.left, end - at.number)
+            if batches.count == 0:
+                state = lax.fori_loop(at.number, reached, lambda i, state: last_step(state, i), at.state)
+            else:
+                reached = jnp.minimum(epoch_end := (at.epoch + 1) * per_epoch, reached)
+                state = full_steps(at.state, at.epoch, at.number, reached)
+                if batches.has_last:
+                    state = lax.cond(reached == epoch_end, last_step, lambda state, _: state, state, at.epoch)
+            left = at.left - (reached - at.number)
+            state, record = if_due(left == 0, close, state)
+            row, left = at.row + (left == 0), jnp.where(left == 0, every, left)
+            return _Carried(state, write(at, record), row, reached // per_epoch, reached, left)
 
         inside = self.enter(state)
         with jax.disable_jit(False):
             blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(close, inside)[1])
-        capacity = min(_RECORDED_EPOCHS, 1 + self.recorded_numbers // (1 + count_numbers(blank)))
+        capacity = min(_RECORDED_ROWS, 1 + self.recorded_numbers // (1 + count_numbers(blank)))
         records = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), blank)
-        first_epoch = first // per_epoch
-        end = jnp.minimum(end, (first_epoch + capacity) * per_epoch) if capacity * per_epoch < 2**30 else end
 
-        def goes_on(carried: tuple[TrainState, Any, Any, Any]) -> Any:
-            has_steps = carried[3] < end
+        def goes_on(at: _Carried) -> Any:
+            has_room = (at.number < end) & (at.row < capacity)
             return (
-                has_steps
-                if not self.control.may_stop
-                else has_steps & ~self.control.has_stopped(carried[0].control)
+                has_room & ~self.control.has_stopped(at.state.control) if self.control.may_stop else has_room
             )
 
-        inside, records, _, reached = lax.while_loop(
-            goes_on, run_epoch, (inside, records, first_epoch, first)
-        )
-        state = self._leave(inside, state)
-        return (
-            state,
-            records,
-            jnp.stack([reached - first, state.fault, self.control.has_stopped(state.control)]),
-        )
+        start = _Carried(inside, records, jnp.int32(0), first // per_epoch, first, left)
+        last = lax.while_loop(goes_on, to_row_end if self.by_steps else to_epoch_end, start)
+        state = self._leave(last.state, state)
+        status = [last.number - first, state.fault, self.control.has_stopped(state.control)]
+        return state, last.records, jnp.stack(status)
 
     def enter(self, state: TrainState) -> TrainState:
+        params, average = self.layout.split(state.params), state.average
+        if average is not None:
+            average = average._replace(
+                params=self.layout.split(average.params)._replace(frozen=params.frozen)
+            )
         return state._replace(
-            params=self.layout.split(state.params), opt_state=self.layout.split_state(state.opt_state)
+            params=params, opt_state=self.layout.split_state(state.opt_state), average=average
         )
 
     def _leave(self, inside: TrainState, before: TrainState) -> TrainState:
@@ -196,5 +243,6 @@ class Advance(Description, builtin=True):
         return inside._replace(
             params=self.layout.join(inside.params),
             opt_state=self.layout.join_state(inside.opt_state, before.opt_state),
+            average=inside.average and inside.average._replace(params=self.layout.join(inside.judged)),
             fault=_with_fault(fault, OPTIMISER_STATE, arrays),
         )

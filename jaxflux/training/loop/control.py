@@ -1,4 +1,4 @@
-"""Decisions after each epoch, made inside the compiled loop: stopping early, and lowering the rate."""
+"""The compiled loop's decisions after each row of the history: stopping early, and lowering the rate."""
 
 import numbers
 from dataclasses import KW_ONLY
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from ...arrays import Tree, check_count
 from ...descriptions import Description
 
-# A run has converged once its loss has stayed within the tolerance for so many epochs.
-CALM_EPOCHS = 10
+# A run has converged once its loss has stayed within the tolerance for so many rows.
+CALM_ROWS = 10
 
 
 class Plateau(Description):
@@ -19,6 +19,7 @@ class Plateau(Description):
 
     Progress is a fall by more than `threshold` of its size, in `val_loss`, or in `loss` without validation.
     The rate stays above `min_scale` times its start, and `history["rate_scale"]` records each epoch's factor.
+    With `every=`, it counts rows of the history in place of epochs.
 
     >>> flat = lambda p, batch, key: 1 + 0 * p
     >>> run = jf.minimize(flat, 0.0, jf.Descent(), epochs=6, plateau=jf.Plateau(0.5, 2))
@@ -37,7 +38,7 @@ class Plateau(Description):
         if not 0 < self.factor < 1:
             raise ValueError(f"Plateau's factor must lie between 0 and 1, but is {self.factor!r}")
 
-    def after_epoch(self, state: dict[str, Any], loss: Any) -> dict[str, Any]:
+    def after_row(self, state: dict[str, Any], loss: Any) -> dict[str, Any]:
         best = state["best_value"]
         better = loss < best * (1 - self.threshold * jnp.sign(best))
         count = jnp.where(better, 0, state["plateau_count"] + 1)
@@ -78,11 +79,11 @@ class Control(Description, builtin=True):
             (state, None) if self.patience is None else (state | {"best_loss": worst, "waited": zero}, params)
         )
 
-    def after_epoch(
+    def after_row(
         self, state: dict[str, Any], best: Tree, params: Tree, record: dict[str, Any]
     ) -> tuple[dict[str, Any], Tree]:
         loss = record.get("val_loss", record["loss"])
-        new = {} if self.plateau is None else self.plateau.after_epoch(state, loss)
+        new = {} if self.plateau is None else self.plateau.after_row(state, loss)
         if self.patience is not None:
             better = loss < state["best_loss"]
             new["best_loss"] = jnp.where(better, loss, state["best_loss"])
@@ -95,7 +96,7 @@ class Control(Description, builtin=True):
         return {name: value.astype(state[name].dtype) for name, value in new.items()}, best
 
     def has_stopped(self, state: dict[str, Any]) -> Any:
-        is_calm = self.tolerance is not None and state["calm"] >= CALM_EPOCHS
+        is_calm = self.tolerance is not None and state["calm"] >= CALM_ROWS
         return is_calm | (self.patience is not None and state["waited"] >= self.patience)
 
     @property

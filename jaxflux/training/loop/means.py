@@ -1,9 +1,12 @@
-"""The running means of an epoch's figures."""
+"""The running means of a row's figures."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+# A figure with weights of its own comes times their ratio to the batch's, and that ratio under this suffix.
+SHARE = " (share)"
 
 
 class Means(NamedTuple):
@@ -21,6 +24,14 @@ class Means(NamedTuple):
     def empty(cls, figures: dict[str, Any]) -> Means:
         zeros = jax.tree.map(lambda figure: jnp.zeros(figure.shape, figure.dtype), figures)
         return cls(zeros, zeros, zeros["loss"], zeros["loss"])
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return {
+            name: value / self.values[name + SHARE] if name + SHARE in self.values else value
+            for name, value in self.values.items()
+            if not name.endswith(SHARE)
+        }
 
     def add(self, figures: dict[str, Any], weight: Any) -> Means:
         total, total_error = _add(self.weight, self.weight_error, weight)
