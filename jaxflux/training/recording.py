@@ -43,7 +43,9 @@ def latest_rate(optimizer: Any, opt_state: Tree) -> Any:
     is_schedule = lambda node: isinstance(node, optax.ScaleByScheduleState)
     counts = [node.count for node in jax.tree.leaves(opt_state, is_schedule) if is_schedule(node)]
     injected = optax.tree_utils.tree_get_all_with_path(
-        opt_state, LEARNING_RATE, lambda path, _: "hyperparams" in str(path[-2:])
+        opt_state,
+        LEARNING_RATE,
+        lambda path, _: [getattr(key, "name", "") for key in path[-2:-1]] == ["hyperparams"],
     )
     rates = [*own, *(rate for _, rate in injected)]
     if len(rates) != 1 or len(counts) != callable(rates[0]):
