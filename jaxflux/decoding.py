@@ -12,7 +12,7 @@ import numpy as np
 
 from .arrays import Signature, Tree, as_key, check_count, signature, snapshot, wide_dtype
 from .descriptions import Description, cached_for_builtins
-from .kernels import tuned_for_cpu
+from .kernels import is_jit_disabled, tuned_for_cpu
 from .layers import Layer, SizeError
 from .layers.calling import apply_inside, compute_dtype, full_precision
 from .layers.nesting import as_layer, layers_in
@@ -21,7 +21,7 @@ from .layers.sizes import describe_place
 from .prediction import as_arrays
 from .results import as_one, params_of
 from .runtime.placement import Placement
-from .runtime.programs import program
+from .runtime.programs import Program, program
 from .traces.endings import ending_of
 from .traces.graph import trace
 from .traces.memory import marking
@@ -54,9 +54,20 @@ class _Steps:
             self._stepper = Stepper(whole, short, lengths)
         except NotStepwise as error:
             raise ValueError(_refusal(model, *error.args[0])) from None
-        self._outputs = jax.tree.structure(y)
+        self._outputs: Any = jax.tree.structure(y)
         self.gives_probabilities = ending_of(whole.outputs[0]).is_squashed
-        self.compiled = jax.jit(self.run)
+        self._programs: dict[Any, Program] = {}
+
+    def __call__(self, params: Tree, x: Any, position: Any, cache: list[Tree] | None) -> Any:
+        """`run`, compiled. Equal traces share a program, so a second `decode` compiles nothing."""
+        args = params, x, jnp.add(position, np.int32(0)), cache
+        # Inside the caller's own `jit`, that sum is a tracer whatever the arguments are.
+        if is_jit_disabled() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+            return self.run(*args)
+        placement = Placement.choose(None, params, x)
+        if (key := (placement, _count_steps(x), cache is None)) not in self._programs:
+            self._programs[key] = program(self.run, args, placement, False)
+        return self._programs[key](*placement.put(args))
 
     def run(self, params: Tree, x: Any, position: Any, cache: list[Tree] | None) -> tuple[Any, list[Tree]]:
         count = _count_steps(x)
@@ -68,7 +79,13 @@ class _Steps:
         return self._outputs.unflatten(ys), cache
 
 
-_steps_of = cached_for_builtins(lambda *args: _Steps(*args))
+_remembered_steps = cached_for_builtins(lambda precision, *args: _Steps(*args))
+
+
+def _steps_of(model: Layer, params: Tree, x: Any, length: int) -> _Steps:
+    # A trace holds the precision of its products.
+    precision = jax.default_matmul_precision.value
+    return _remembered_steps(precision, model, signature(params), _one_step(x), length)
 
 
 def _traced(model: Layer, params: Signature, x: Signature, steps: int) -> Any:
@@ -97,7 +114,7 @@ def _count_steps(x: Any) -> int:
         raise TypeError("decoding takes sequences of one length, and not Padded ones")
     if len({shape[:2] for shape in shapes}) != 1 or len(shapes[0]) < 2 or not shapes[0][1]:
         raise ValueError(
-            f"decoding takes the axes (batch, time, ...), with at least one step, but got the shapes {shapes}. "
+            f"decoding takes the axes (batch, time, ...), with at least one step, but got {shapes}. "
             "For one sequence pass x[None], and for one step of each x[:, None]"
         )
     return shapes[0][1]
@@ -121,7 +138,7 @@ def _unpacked(model: Any, params: Tree) -> tuple[Layer, Tree]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Decoder:
-    """A model part of the way through its sequences, as `decode` gives it. `position` counts the steps so far.
+    """A model part of the way through its sequences, as `decode` gives it. `position` counts the steps.
 
     It never changes, so several continuations can start from one. It is a JAX tree, which `jit` can take and
     `scan` can carry.
@@ -150,9 +167,9 @@ class Decoder:
         known = 0 if isinstance(self.position, jax.core.Tracer) else int(self.position)
         if known + count > steps.length:
             raise ValueError(
-                f"{known + count} steps don't fit in a cache of length={steps.length}: give decode a larger one"
+                f"{known + count} steps don't fit in a cache of length={steps.length}: give decode more"
             )
-        y, cache = steps.compiled(self.params, x, np.int32(0) + self.position, self.cache)
+        y, cache = steps(self.params, x, self.position, self.cache)
         return y, dataclasses.replace(self, cache=cache, position=self.position + count)
 
     def __repr__(self) -> str:
@@ -160,7 +177,7 @@ class Decoder:
 
 
 def decode(model: Any, params: Tree, x: Any, *, length: int) -> tuple[Any, Decoder]:
-    """The outputs for the first steps `x`, `(N, time, ...)`, and a `Decoder` that takes up to `length` in all.
+    """The outputs for the first steps `x`, `(N, time, ...)`, and a `Decoder` for up to `length` in all.
 
     Together its outputs are those of the whole sequence, but no step is computed twice: attention keeps its
     keys and values, and a recurrent layer its state. A model that can't be run in this way is refused.
@@ -176,9 +193,7 @@ def decode(model: Any, params: Tree, x: Any, *, length: int) -> tuple[Any, Decod
     check_count("length", length, 1)
     model, params = _unpacked(model, params)
     x = _converted(model, params, x)
-    return Decoder(
-        params, None, 0, model, _steps_of(model, signature(params), _one_step(x), int(length))
-    ).step(x)
+    return Decoder(params, None, 0, model, _steps_of(model, params, x, int(length))).step(x)
 
 
 class _Generation(Description, builtin=True):
@@ -191,7 +206,7 @@ class _Generation(Description, builtin=True):
 
     def __call__(self, params: Tree, prompt: jax.Array, key: jax.Array, temperature: Any) -> tuple[Any, Any]:
         # The last token is drawn, but never read.
-        steps = _steps_of(self.model, signature(params), _one_step(prompt), prompt.shape[1] + self.count - 1)
+        steps = _steps_of(self.model, params, prompt, prompt.shape[1] + self.count - 1)
 
         def next_token(tokens: jax.Array, position: Any, cache: Any) -> tuple[jax.Array, Any, Any]:
             y, cache = steps.run(params, tokens, position, cache)
@@ -233,7 +248,7 @@ def generate(
     temperature: float = 1.0,
     top_k: int | None = None,
 ) -> np.ndarray:
-    """The `count` tokens that follow the tokens `prompt`, `(N, time)`, as `(N, count)`, in one compiled program.
+    """The `count` tokens that follow the tokens `prompt`, `(N, time)`, as `(N, count)`, in one program.
 
     The model gives logits `(N, time, vocabulary)`, or ends in a softmax. Each token is drawn from
     `softmax(logits / temperature)` over the `top_k` likeliest, with `key`, a seed or a JAX key.
@@ -261,7 +276,7 @@ def generate(
     tokens, are_sound = jax.device_get(program(function, args, placement, False)(*args))
     if not are_sound.all():
         raise FloatingPointError(
-            f"the model's scores are not finite after {prompt.shape[1] + are_sound.argmin()} tokens. Is a token "
-            "outside an Embedding's vocabulary, or the text longer than its table of positions?"
+            f"the model's scores are not finite after {prompt.shape[1] + are_sound.argmin()} tokens. Is "
+            "a token outside an Embedding's vocabulary, or the text longer than its table of positions?"
         )
     return np.array(tokens)

@@ -298,7 +298,10 @@ def as_code(value: Any, indent: str | None = "") -> str:
     if isinstance(value, functools.partial):
         return _call("partial", (value.func, *value.args), value.keywords, None)
     if type(value) is tuple:
-        return f"({', '.join(as_code(entry, None) for entry in value)}{',' * (len(value) == 1)})"
+        # A long tuple of numbers reads better on one line.
+        is_nested = any(isinstance(entry, Description | tuple) for entry in value)
+        code = _call("", value, {}, indent if is_nested else None)
+        return f"{code[:-1]},)" if len(value) == 1 and not code.startswith("(\n") else code
     return getattr(value, "__name__", repr(value)) if callable(value) else repr(value)
 
 

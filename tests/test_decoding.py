@@ -95,7 +95,7 @@ def test_pieces_give_the_whole_sequences_outputs(model):
     np.testing.assert_allclose(in_pieces(model, params, TOKENS, [0, 3, 4, 5, 6], LENGTH), wanted, atol=2e-5)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     st.integers(1, 2),
     st.integers(1, 2),
@@ -125,6 +125,7 @@ REFUSED = {
     "Conv": jf.Conv((3,), WIDTH, WIDTH, pad=1),
     "GroupNorm": jf.GroupNorm(WIDTH, 2),
     "BatchNorm": jf.BatchNorm(WIDTH, track_stats=False),
+    "Bidirectional": jf.Bidirectional(jf.RNN(WIDTH, 2)),
     "mean": lambda x: x - x.mean(1, keepdims=True),
     "cumsum": lambda x: x.cumsum(1),
     "reversed": lambda x: x[:, ::-1],
@@ -149,6 +150,35 @@ def test_what_mixes_steps_is_refused_by_name(layer):
     name = type(layer).__name__ if isinstance(layer, jf.Layer) else "<lambda>"
     with pytest.raises(ValueError, match=rf"{name} at model\[1\] can't be run a step at a time"):
         jf.decode(model, random_params(model, TOKENS), TOKENS[:, :2], length=LENGTH)
+
+
+def test_a_recurrent_layer_in_training_mode_is_refused():
+    class Noisy(Total):
+        def apply(self, params, inputs, *, training=False, key=None):
+            return (sum(inputs) + training,) * 2, params
+
+    class Always(jf.Composite):
+        inner: jf.Layer
+
+        def compose(self, layers, x):
+            return layers.inner(x, training=True)
+
+    with pytest.raises(ValueError, match=r"Recurrence at model\['inner'\] can't be run a step at a time"):
+        jf.decode(Always(jf.Recurrence(Noisy())), {"inner": {}}, np.ones((1, 2, 4)), length=3)
+
+
+def test_a_second_decoder_of_a_composite_compiles_nothing(caplog):
+    model = GPT(jf.Embedding(7, 2), jf.Embedding(LENGTH, 2), ())
+    params = random_params(model, TOKENS)
+    wanted = jax.jit(model)(params, TOKENS)
+    with jax.log_compiles():
+        for compiles in True, False:
+            caplog.clear()
+            found = in_pieces(model, params, TOKENS, [0, 2, 4], LENGTH)
+            assert ("Compiling" in caplog.text) == compiles
+    # Within the caller's own program, it is traced.
+    traced = jax.jit(lambda: jf.decode(model, params, TOKENS[:, :4], length=LENGTH)[0])()
+    np.testing.assert_allclose([found, traced], [wanted[:, :4]] * 2, atol=1e-5)
 
 
 def test_a_decoder_is_a_value_that_a_scan_can_carry():

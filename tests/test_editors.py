@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import re
 import subprocess
 import sys
@@ -24,6 +23,8 @@ REVEALED = {
     "jf.Conv((3,), 1, 2, init=jf.kaiming_normal(gain=2))": "Conv",
     "jf.BatchNorm(2, init_scale=jf.ones32, init_bias=jf.zeros32)": "BatchNorm",
     "jf.glorot_uniform(0, (2, 3), gain=2)": "Array",
+    "jf.Bidirectional(jf.GRU(2, 3), connection=jf.add)": "Bidirectional",
+    "jf.decode(a, a, a, length=3)[1].step(a)": "tuple Decoder",
     "jf.Adam(0.1).beta": "tuple float float",
     "jf.mse": "prediction target weights agg Array",
     "jf.losses.huber_loss": "prediction target delta float Array",
@@ -74,12 +75,14 @@ def run(folder, *arguments):
 
 
 def mypy(folder):
-    # Faults inside the library are the business of `make lint`.
-    options = "follow_imports = silent\nignore_missing_imports = True\ncheck_untyped_defs = True"
-    (folder / "mypy.ini").write_text(f"[mypy]\nmypy_path = {ROOT}\n{options}\n")
-    for line in run(folder, "mypy", "--output", "json", "--cache-dir", os.devnull, ".").splitlines():
+    # With the project's own settings, the cache that `make lint` leaves spares reading the library again.
+    for path in folder.iterdir():
+        path.write_text("# mypy: allow-untyped-defs, check-untyped-defs\n" + path.read_text("utf-8"), "utf-8")
+    for line in run(ROOT, "mypy", "--output", "json", *folder.iterdir()).splitlines():
         found = json.loads(line)
-        yield found["file"], found["line"] - 1, found["severity"] == "error", found["message"]
+        # Faults inside the library are the business of `make lint`.
+        if not (ROOT / found["file"]).is_relative_to(ROOT / "jaxflux"):
+            yield found["file"], found["line"] - 2, found["severity"] == "error", found["message"]
 
 
 def pyright(folder):

@@ -14,7 +14,7 @@ from ..traces.graph import trace
 from ..trees import in_state
 from .base import Key, Layer
 from .calling import apply_inside, inlined, placeholder, setting
-from .nesting import Apply, Container, Function, Place, _at, as_layer, recorded_outputs
+from .nesting import Apply, Container, Function, Place, _at, recorded_outputs
 from .sizes import NEEDS_EXAMPLE, NoExample, SizeError
 
 _TRANSFORMED = "inside a loop or a transformation of JAX's, such as scan, vmap, jvp or checkpoint"
@@ -29,7 +29,11 @@ class Group(Container, builtin=True):
         return dict(enumerate(self.layers))
 
     def _with_children(self, children: Mapping[Any, Layer]) -> Self:
-        return self._with_fields(layers=tuple(map(as_layer, children.values())))
+        return self._with_fields(layers=tuple(children.values()))
+
+    @property
+    def _as_written(self) -> Any:
+        return tuple(layer._as_written for layer in self.layers)
 
     def wire(self, run: Any, x: Any) -> Any:
         raise SizeError(self, "is a tuple of layers, which only its Composite knows how to call")
@@ -70,12 +74,14 @@ class Bound:
     def __init__(self, run: _Run, place: Place) -> None:
         self._run, self._place = run, place
 
-    def __call__(self, x: Any, /, *others: Any, training: bool | None = None, key: Any = None) -> Any:
+    def __call__(
+        self, x: Any, /, *others: Any, training: bool | None = None, key: Any = None, **named: Any
+    ) -> Any:
         """The layer's output. `training` and `key` stand in for the composite's, in this call."""
-        if others:
+        if others or named:
             raise TypeError(
-                f"{self!r} takes one input: pass several as a tuple, as in {self!r}((a, b)). "
-                "A plain function of several arguments is called through self"
+                f"{self!r} takes one input, and the keywords training and key. Pass several inputs as a "
+                f"tuple, as in {self!r}((x, mask)). A function of several arguments is called through self"
             )
         return self._run.call(self._place, x, training, None if key is None else as_key(key))
 
@@ -144,10 +150,8 @@ class Applying(_Run):
 
     def call(self, place: Place, x: Any, training: bool | None, key: Key) -> Any:
         member, has_own_key = _Member(self.owner, place), key is not None
-        training, key = (
-            self.training if training is None else training,
-            key if has_own_key else self.next_key(),
-        )
+        training = self.training if training is None else training
+        key = key if has_own_key else self.next_key()
         if not self.is_transformed():
             y, self.params = member.apply(self.params, x, training=training, key=key)
             return y
@@ -172,8 +176,9 @@ class Applying(_Run):
                 f"{where}, from which its new running statistics can't come back. Use a Python loop, or a "
                 f"layer without statistics such as LayerNorm, or only read them: {name!r}(x, training=False)"
             )
-        uses_key = any(graph.inputs[0] in one.inputs for one in graph.needed_for(graph.outputs))
-        if key is not None and uses_key and not has_own_key:
+        if key is None or has_own_key:
+            return
+        if any(graph.inputs[0] in one.inputs for one in graph.needed_for(graph.outputs)):
             raise TypeError(
                 f"{where}, where each pass would draw the same random numbers. Split layers.next_key() "
                 f"outside, and give each pass its own: {name!r}(x, key=key)"
@@ -181,12 +186,16 @@ class Applying(_Run):
 
 
 class SettingUp(_Run):
-    """A run on shapes alone, which sets each layer up when it is first needed."""
+    """A run on shapes alone, which sets each layer up when it is first needed.
+
+    `entries` lists the calls that get arrays of the input unchanged, with each array's position among them.
+    """
 
     def __init__(self, owner: Any, key: jax.Array) -> None:
         super().__init__(owner, {}, False, key)
         self._made: dict[Place, Tree] = {}
         self._outside = self._trace
+        self.entries: list[tuple[Place, Tree]] = []
 
     def finish(self, x: Any) -> Tree:
         """All parameters, for the example `x`."""
@@ -203,10 +212,11 @@ class SettingUp(_Run):
 
     def _compose(self, x: Any) -> Any:
         self._trace = _current_trace()
+        self._inputs = {id(leaf): position for position, leaf in enumerate(jax.tree.leaves(x))}
         return self.owner.compose(Layers(self), x)
 
     def _unused(self) -> list[Place]:
-        return [place for place in _places(self.owner) if place not in self._made]
+        return [place for place in places_in(self.owner) if place not in self._made]
 
     def _gathered(self) -> Tree:
         def inside(layer: Layer, place: Place) -> Tree:
@@ -224,6 +234,8 @@ class SettingUp(_Run):
     def call(self, place: Place, x: Any, training: bool | None, key: Key) -> Any:
         if place not in self._made:
             self._set_up(self.owner, place, placeholder(x))
+        if all(id(leaf) in self._inputs for leaf in jax.tree.leaves(x)):
+            self.entries.append((place, jax.tree.map(lambda leaf: self._inputs[id(leaf)], x)))
         return apply_inside(_Member(self.owner, place), self._gathered(), x)
 
     def _set_up(
@@ -235,7 +247,7 @@ class SettingUp(_Run):
         with _at(place[depth], layer), core.set_current_trace(self._outside):
             if isinstance(layer, Group):
                 return self._set_up(layer, place, example, why, depth + 1)
-            key = kernels.fold_in(self._key, list(_places(self.owner)).index(place))  # type: ignore[arg-type]
+            key = kernels.fold_in(self._key, list(places_in(self.owner)).index(place))  # type: ignore[arg-type]
             try:
                 self._made[place] = {} if isinstance(layer, Function) else layer.init(key, example)
             except SizeError as error:
@@ -244,7 +256,7 @@ class SettingUp(_Run):
                 raise SizeError(layer, f"takes a size from its input, but {why}: give it its sizes") from None
 
 
-def _places(layer: Layer) -> Iterator[Place]:
+def places_in(layer: Layer) -> Iterator[Place]:
     """The place of each layer that `compose` can call."""
     for name, child in layer.children().items():
-        yield from ((name, *rest) for rest in (_places(child) if isinstance(child, Group) else [()]))
+        yield from ((name, *rest) for rest in (places_in(child) if isinstance(child, Group) else [()]))

@@ -86,7 +86,8 @@ def guarded[Apply: Callable[..., tuple[Any, Tree]]](apply: Apply) -> Apply:
         if x is None or hasattr(params, "shape"):
             raise TypeError(
                 "a model holds no parameters, so they come first in each call: "
-                "params = model.init(0), then model(params, x)"
+                "params = model.init(0), then model(params, x). In a Composite's compose, call "
+                "layers.name(x) in place of self.name(x)"
             )
         key, caller = None if key is None else as_key(key), _caller.get()
         if caller is None:

@@ -1,18 +1,22 @@
 """A layer made of layers, written as its forward pass."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
+import numpy as np
 
-from ..arrays import Tree
+from ..arrays import Signature, Tree, as_array, map_arrays, signature
 from ..descriptions import annotated_names
 from ..trees import STATE
 from .base import Key, Layer
-from .binding import Applying, Group, Layers, SettingUp
-from .nesting import Container, Function, as_layer
+from .binding import Applying, Group, Layers, SettingUp, places_in
+from .calling import setting
+from .nesting import Container, Place, _at, as_layer, recorded_outputs
+from .places import layers_along
 
 __all__ = ["Composite"]
 
@@ -43,7 +47,7 @@ class Composite(Container):
             _check_name(cls, name)
         super().__init_subclass__(**options)
 
-    def compose(self, layers: Any, x: Any) -> Any:
+    def compose(self, layers: Any, x: Any, /) -> Any:
         """The output. `layers` holds each field, bound to its parameters, the mode and a fresh key.
 
         `layers.name(x)` is a field's output, and `layers.name.params` its parameters. `layers.training` is
@@ -64,8 +68,7 @@ class Composite(Container):
         return children
 
     def _with_children(self, children: Mapping[Any, Layer]) -> Self:
-        """The same composite with these layers in place of those that `children` gives."""
-        return self._with_fields(**{name: _as_field(child) for name, child in children.items()})
+        return self._with_fields(**{name: child._as_written for name, child in children.items()})
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
         return SettingUp(self, key).finish(x)
@@ -73,6 +76,59 @@ class Composite(Container):
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
         run = Applying(self, params, training, key)
         return self.compose(Layers(run), x), run.params
+
+    def check_values(self, x: Any) -> None:
+        arrays = jax.tree.leaves(x := map_arrays(as_array, x))
+        if not any(map(_holds_indices, arrays)):
+            return
+        for place, positions in self._entries_for(signature(x)):
+            layers = layers_along(self, place)[1:]
+            with contextlib.ExitStack() as inside:
+                for name, layer in zip(place, layers):
+                    inside.enter_context(_at(name, layer))
+                layers[-1].check_values(jax.tree.map(arrays.__getitem__, positions))
+
+    @functools.cached_property
+    def _entries_for(self) -> Callable[[Signature], list[tuple[Place, Tree]]]:
+        """The `SettingUp.entries` for such an input. A stream asks once a batch, so they are remembered."""
+
+        def entries(x: Signature) -> list[tuple[Place, Tree]]:
+            found = []
+
+            def set_up(x: Any) -> None:
+                (run := SettingUp(self, jax.random.key(0))).finish(self._as_arrays(x, None))
+                found.extend(run.entries)
+
+            # A real fault shows when the model runs.
+            with contextlib.suppress(Exception), setting(recorded_outputs, None):
+                jax.eval_shape(set_up, x.abstract())
+            return found
+
+        return functools.lru_cache(64)(entries)
+
+    @functools.cached_property
+    def _table_reader(self) -> Layer | None:
+        """The layer that was fitted to named columns and gets the whole input, if there is one."""
+        for place in places_in(self):
+            if columns := (layer := layers_along(self, place)[-1])._columns:
+                rows = jax.ShapeDtypeStruct((2, len(columns)), np.float32)
+                if (place, 0) in self._entries_for(signature(rows)):
+                    return layer
+        return None
+
+    @property
+    def _columns(self) -> Any:  # type: ignore[override]
+        return () if self._table_reader is None else self._table_reader._columns
+
+    @property
+    def _unseen(self) -> Any:  # type: ignore[override]
+        return "error" if self._table_reader is None else self._table_reader._unseen
+
+
+def _holds_indices(array: Any) -> bool:
+    """Whether there are integers to check. Zeros, which `init` passes, are in range for any table."""
+    is_known = not isinstance(array, jax.core.Tracer)
+    return is_known and jax.dtypes.issubdtype(array.dtype, np.integer) and bool(np.asarray(array).any())
 
 
 def _check_name(cls: type, name: str) -> None:
@@ -83,9 +139,9 @@ def _check_name(cls: type, name: str) -> None:
 def _as_child(value: Any, field: str) -> Layer | None:
     """The layer that a field holds; None for a setting. A class, such as a dtype, is a setting."""
     if type(value) is tuple:
-        members = [_as_child(entry, field) for entry in value]
-        if members and None not in members:
-            return Group(tuple(members))
+        members = tuple(child for entry in value if (child := _as_child(entry, field)) is not None)
+        if members and len(members) == len(value):
+            return Group(members)
     elif callable(value) and not isinstance(value, type):
         return as_layer(value)
     if any(isinstance(leaf, Layer) for leaf in jax.tree.leaves(value)):
@@ -94,9 +150,3 @@ def _as_child(value: Any, field: str) -> Layer | None:
             "For a layer that does nothing, use jf.identity"
         )
     return None
-
-
-def _as_field(child: Layer) -> Any:
-    if isinstance(child, Group):
-        return tuple(map(_as_field, child.layers))
-    return child.function if isinstance(child, Function) else child

@@ -119,6 +119,6 @@ def _count(params: Tree) -> int:
 def _rows(layer: Layer, params: Tree, place: Place) -> Iterator[tuple[Place, str, int]]:
     children = layer.children()
     prefix = f"{'  ' * len(place)}{place[-1]}: " if place else ""
-    yield place, prefix + (type(layer).__name__ if children else label(layer)), _count(params)
+    yield place, prefix + (type(layer._as_written).__name__ if children else label(layer)), _count(params)
     for name, child in children.items():
         yield from _rows(child, params[name], (*place, name))

@@ -14,7 +14,7 @@ __all__ = ["Padded", "last_step", "mean_over_time", "pad_sequences"]
 
 _NOT_AN_ARRAY = (
     "Padded sequences are not an array, because the padding must not count. Use jf.last_step or "
-    "jf.mean_over_time, or work with their .x, .lengths and .mask"
+    "jf.mean_over_time, join them with jf.add or jf.vcat, or work with their .x, .lengths and .mask"
 )
 
 

@@ -75,7 +75,7 @@ class Recurrent(Layer):
         y, state, params = self._scan(params, first, x, time, mask, training, key)
         if padded is not None:
             y = jax.tree.map(lambda y: cleared(Padded(y, padded.lengths)), y)
-        elif time:
+        elif time and not training:
             y = remembered(y, Memory(lambda fixed, _: fixed[1], self._advance), (params, first), x)
         return ((y, state) if vars(self)["return_state"] else y), params
 

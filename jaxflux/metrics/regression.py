@@ -14,7 +14,7 @@ from ..losses import mse
 from ..losses.terms import is_traced, paired
 
 
-def _keeping_digits(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def _keeping_digits[Metric: Callable[..., jax.Array]](function: Metric) -> Metric:
     """Values in float64 are compared as they are. Rounded first, timestamps would all be equal."""
 
     @functools.wraps(function)
@@ -25,7 +25,7 @@ def _keeping_digits(function: Callable[..., jax.Array]) -> Callable[..., jax.Arr
         with jax.enable_x64():
             return function(np.asarray(arrays[0], float), arrays[1], weights=weights).astype(jnp.float32)
 
-    return metric
+    return metric  # type: ignore[return-value]
 
 
 @_keeping_digits

@@ -1,8 +1,8 @@
 """A function of whole sequences, run on a few steps at a time.
 
 As in the proof for rows, it is traced for two lengths, which shows the axis on which each array holds time.
-Each operation must treat each step by itself, or be a layer's `Memory`. Time may also enter through positions:
-a range, a constant, or the first rows of a table, of which each piece then takes its own part.
+Each operation must treat each step by itself, or be a layer's `Memory`. Time may also enter through
+positions: a range, a constant, or the first rows of a table, of which each piece then takes its own part.
 """
 
 from collections.abc import Callable, Sequence
@@ -124,8 +124,9 @@ class Stepper:
     def __call__(
         self, inputs: Sequence[Any], count: int, position: Any, memories: list[Tree] | None
     ) -> tuple[list[Any], list[Tree]]:
-        """The outputs for the `count` steps from `position` on, and the new memories. None is no memory yet."""
-        values, kept = dict(zip(self._short.inputs, inputs)), []
+        """The outputs for `count` steps from `position` on, and the new memories, which start as None."""
+        values = dict(zip(self._short.inputs, inputs))
+        kept: list[Tree] = []
         piece = lambda size: size // self._lengths[0] * count
         offset = lambda size: size // self._lengths[0] * position
 
@@ -157,7 +158,7 @@ class Stepper:
             else:
                 results = one.primitive.bind(*operands, **_resized(one, other, piece))
                 results = results if one.primitive.multiple_results else [results]
-                if one.name == "iota" and one.settings["dimension"] == axis:
+                if axis is not None and one.name == "iota" and one.settings["dimension"] == axis:
                     results = [results[0] + jax.numpy.asarray(offset(result.shape[axis]), results[0].dtype)]
             values.update(zip(other.outputs, results))
         return list(map(read, self._whole.outputs, self._short.outputs)), kept

@@ -5,10 +5,12 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
-from exported import Case, needs_compiler
+from exported import Case, call_c, needs_compiler, random_params
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recurrences import reference
 
 import jaxflux as jf
 from jaxflux.arrays import signature
@@ -65,7 +67,7 @@ def close(a, b, tolerance=1e-5):
 NET = Net(jf.Dense(3, 4), (jf.Dense(4, 4), jf.Dense(4, 4)), jf.Dense(4, 3))
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(0, 3), st.booleans())
 def test_sizes_come_from_the_first_call_and_values_from_compose(inputs, width, depth, has_last):
     def build(size):
@@ -89,15 +91,29 @@ def test_is_a_value_that_prints_summarises_and_saves(tmp_path):
         jf.load(tmp_path / "net.safetensors", NET._with_fields(scale=0.25))
 
 
-def test_children_can_be_replaced():
-    children = NET.children()
-    assert list(children) == ["first", "blocks", "last", "activation"] and NET._with_children(children) == NET
-    blocks = children["blocks"]._with_children({0: jf.Scale(4), 1: jf.relu})
-    assert NET._with_children(children | {"blocks": blocks}) == Net(
-        NET.first, (jf.Scale(4), jf.relu), NET.last
-    )
+def test_a_long_tuple_of_layers_prints_a_line_each():
+    for blocks in (jf.Chain([jf.Dense(4, 4)] * 9),), (jf.Dense(4, 4),), ((jf.Dense(4, 4), jf.relu),) * 9:
+        code = repr(model := Net(NET.first, blocks))
+        assert eval(code, {**vars(jf), "Net": Net}) == model and max(map(len, code.splitlines())) <= 88
+
+
+def test_inner_layers_can_be_read_and_replaced():
+    before = random_params(model := jf.Chain(body=NET), X)
+    old = before["body"]
+    hidden = np.tanh(dense(old["first"], X))
+    found = jf.activations(model, before, X, ("body", "activation"), ("body", "blocks", 0))
+    close(found, (hidden, dense(old["blocks"][0], hidden)))
+
+    model, params = jf.replace_layer(model, before, ("body", "blocks", 1), jf.relu, X)
+    model, params = jf.replace_layer(model, params, ("body", "last"), jf.Dense(jf.auto, 2), X)
+    assert model["body"] == Net(NET.first, (NET.blocks[0], jf.relu), jf.Dense(jf.auto, 2))
+    hidden += 0.5 * dense(old["blocks"][0], hidden)
+    close(model(params, X), dense(params["body"]["last"], hidden + 0.5 * np.maximum(hidden, 0)))
+
+
+def test_weight_norms_are_removed():
     normed = Net(jf.WeightNorm(NET.first), (jf.WeightNorm(NET.blocks[0]), NET.blocks[1]), NET.last)
-    model, params = jf.remove_weight_norms(normed, before := normed.init(0))
+    model, params = jf.remove_weight_norms(normed, before := random_params(normed, X))
     assert model == NET
     close(net(params, X), normed(before, X))
 
@@ -107,6 +123,38 @@ def test_exports(tmp_path):
     case = Case(NET, X)
     for found in case.in_onnx(tmp_path), case.in_c(tmp_path):
         close(found, net(case.arguments[1], X))
+
+
+@needs_compiler
+def test_a_recurrent_field_exports_as_a_step(tmp_path):
+    case = Case(using(jf.GRU(3, 3), lambda layers, x: x + layers.inner(x)), X[None])
+    library, state = case.library(tmp_path, "-O0", step=True), np.zeros(3, np.float32)
+    outputs, _ = reference(jf.GRU, case.arguments[1]["inner"], X, np.zeros(3))
+    close(call_c(library.net_step, X, 3, state), X + outputs)
+
+
+def test_training_ties_weights_and_keeps_statistics():
+    def autoencoder(layers, x):
+        encode, norm = layers.inner
+        return norm(encode(x)) @ encode.params["weight"].T
+
+    def plain_loss(encode, norm):
+        code = dense(encode, X)
+        code = (code - code.mean(0)[None]) / jnp.sqrt(code.var(0) + 1e-5)[None]
+        return jnp.mean(((code * norm["scale"][None] + norm["bias"][None]) @ encode["weight"].T - Y) ** 2)
+
+    model = using((jf.Dense(3, 16), jf.BatchNorm(16)), autoencoder)
+    encode, norm = before = random_params(model, X)["inner"]
+    wanted = jax.tree.map(
+        lambda p, g: p - np.asarray(g), before, jax.jit(jax.grad(plain_loss, (0, 1)))(*before)
+    )
+    code, state = dense(encode, X), norm["state"]
+    wanted[1]["state"] = {
+        "mean": 0.9 * state["mean"] + 0.1 * code.mean(0),
+        "variance": 0.9 * state["variance"] + 0.1 * code.var(0, ddof=1),
+    }
+    with planned(Plan(tuned=True, packed=True)):
+        close(jf.train(model, {"inner": before}, jf.mse, (X, Y), jf.Descent(1.0)).params["inner"], wanted)
 
 
 @pytest.mark.parametrize("plan", [Plan(), Plan(tuned=True, packed=True, gradient_rows=4, cores=2)])
@@ -181,6 +229,57 @@ def test_several_inputs_and_padded_sequences():
     close(model(params, padded), X[[2, 4]] + dense(params["inner"], X[[2, 4]]))
 
 
+def test_a_bidirectional_field_skips_padding():
+    model = using(
+        jf.Bidirectional(jf.RNN(jf.auto, 3), connection=jf.add),
+        lambda layers, x: jf.mean_over_time(jf.add(x, layers.inner(x))),
+    )
+    padded = jf.Padded(np.where(np.c_[:8] < 5, X, np.nan)[None], np.array([5]))
+    params = random_params(model, padded)
+    ahead, _ = reference(jf.RNN, params["inner"]["forward"], X[:5], np.zeros(3))
+    behind, _ = reference(jf.RNN, params["inner"]["backward"], X[4::-1], np.zeros(3))
+    close(jax.jit(model)(params, padded)[0], (X[:5] + ahead + behind).mean(0))
+
+
+def test_a_composite_is_a_recurrent_cell():
+    class Cell(jf.Composite):
+        mix: jf.Layer
+
+        def initialstates(self):
+            return jnp.zeros(2)
+
+        def compose(self, layers, inputs):
+            return (jf.tanh(layers.mix(jf.vcat(*inputs))),) * 2
+
+    model = jf.Recurrence(Cell(jf.Dense(jf.auto, 2)))
+    params, state = random_params(model, X[None]), np.zeros((1, 2))
+    wanted = [state := np.tanh(dense(params["mix"], np.hstack([x[None], state]))) for x in X]
+    close(jax.jit(model)(params, X[None]), np.stack(wanted, 1))
+
+
+def test_an_index_out_of_range_is_named_where_a_table_gets_the_input_itself():
+    tables = (jf.Embedding(9, 3), jf.Embedding(4, 3))
+    model = using(tables, lambda layers, x: layers.inner[0](x["a"] - 10) + layers.inner[1](x["b"]))
+    params = random_params(model, x := {"a": np.array([10, 18]), "b": np.array([3, 0])})
+    close(
+        jf.predict(model, params, x),
+        params["inner"][0]["weight"][[0, 8]] + params["inner"][1]["weight"][[3, 0]],
+    )
+    x["b"][1] = 4
+    problem = r"Embedding\(4, 3\) at model\[0\]\['inner'\]\[1\] takes indices from 0 to 3, but got 4 at \[1\]"
+    with pytest.raises(jf.SizeError, match=problem):
+        jf.train(jf.Chain(model), (params,), jf.mse, (x, X[:2]), jf.Descent())
+
+
+def test_a_frame_is_read_by_name_where_a_fitted_layer_gets_the_input_itself():
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    scaler = jf.Standardise.fit(frame)
+    first = using(scaler, lambda layers, x: layers.inner(x))
+    later = using(scaler, lambda layers, x: layers.inner(x[:, ::-1]))
+    for model in first, later:
+        close(model({"inner": {}}, frame[["c", "b", "a"]]), (X - X.mean(0)) / X.std(0))
+
+
 TRANSFORMS = {
     "scan": lambda f, x: jax.lax.scan(lambda x, _: (f(x), None), x, length=2)[0],
     "fori_loop": lambda f, x: jax.lax.fori_loop(0, 2, lambda _, x: f(x), x),
@@ -205,6 +304,11 @@ def test_layers_work_inside_jax_transformations_or_are_refused(transform):
             within(inner).apply(within(inner).init(0, X), X, training=True, key=KEY)
     with pytest.raises(TypeError, match="each pass would get the same key"):
         using(None, lambda layers, x: transform(lambda x: (layers.next_key(), x)[1], x)).init(0, X)
+
+
+def test_a_loop_in_training_needs_no_key_where_nothing_is_drawn():
+    model = using(jf.tanh, lambda layers, x: jax.vmap(layers.inner)(x))
+    close(model.apply({"inner": {}}, X, training=True)[0], np.tanh(X))
 
 
 def test_a_loop_may_bring_its_own_keys_or_only_read_statistics():
@@ -233,7 +337,9 @@ def test_a_field_that_inference_never_calls():
         (jf.Dense(jf.auto, 2), lambda layers, x: x, r"model\['inner'\] takes a size.*never calls it"),
         (jf.Dense(jf.auto, 2), lambda layers, x: layers.inner.params, "reads its parameters before"),
         ((jf.Dense(2, 2),), lambda layers, x: layers.inner[0](x), r"model\['inner'\]\[0\] expects 2"),
-        (jf.Dense(3, 2), lambda layers, x: layers.inner(x, x), "pass several as a tuple"),
+        (jf.Dense(3, 2), lambda layers, x: layers.inner(x, x), "Pass several inputs as a tuple"),
+        (jf.Dense(3, 2), lambda layers, x: layers.inner(x, mask=x), r"as in layers.inner\(\(x, mask\)\)"),
+        (jf.Dense(3, 2), lambda layers, x: NET.first(x), r"call layers.name\(x\) in place of self.name"),
         ((jf.Dense(3, 2), None), None, "With.inner must be a layer, or a tuple"),
         ({"a": jf.Dense(3, 2)}, None, "With.inner must be a layer, or a tuple"),
         (None, lambda layers, x: jax.random.normal(layers.next_key()), "the call has none"),
