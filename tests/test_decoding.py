@@ -137,6 +137,7 @@ REFUSED = {
     "end of a table": lambda x: x + jnp.cumsum(jnp.ones((1, 9, 1)), 1)[:, -x.shape[1] :],
     "other code": lambda x: jnp.sin(x) if x.shape[1] == LENGTH else jnp.cos(x),
     "loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x[:, ::-1], x),
+    "merged": lambda x: jnp.sin(x.reshape(-1, WIDTH)).reshape(x.shape),
     "vmap": lambda x: jax.vmap(rotary_attention)(x[None])[0],
     "mask": lambda x: jf.dot_product_attention(x, x, x, mask=jf.make_causal_mask(x).T, causal=True)[0],
     "weights": lambda x: x * jf.dot_product_attention(x, x, x, causal=True)[1].max((1, 2))[..., None],

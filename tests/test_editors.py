@@ -29,7 +29,8 @@ REVEALED = {
     "jf.mse": "prediction target weights agg Array",
     "jf.losses.huber_loss": "prediction target delta float Array",
     "jf.export.to_c": "model params Path",
-    "jf.datasets.table": "path Dataset",
+    "jf.datasets.table": "path features target",
+    "jf.datasets.mnist": "split Dataset",
     "jf.sklearn.Regressor()": "Regressor",
 }
 MISTAKES = [

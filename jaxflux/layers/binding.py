@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import jax
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from .. import kernels
 from ..arrays import Tree, as_key
 from ..traces.formulas import original
-from ..traces.graph import trace
+from ..traces.graph import graph_of, plain_jaxpr
 from ..trees import in_state
 from .base import Key, Layer
 from .calling import apply_inside, inlined, placeholder, setting
@@ -168,8 +169,8 @@ class Applying(_Run):
                 y, params = member.apply(params, x, training=training, key=key)
             return [leaf for path, leaf in jax.tree.leaves_with_path(params) if in_state(path)], y
 
-        graph, (statistics, _) = trace(run, key, self.params)
-        name = Bound(self, member.place)
+        program, (statistics, _) = plain_jaxpr(run, key, self.params)
+        graph, name = graph_of(program), Bound(self, member.place)
         where = f"{type(self.owner).__name__} calls {name!r} {_TRANSFORMED}"
         if any(original(value) not in graph.inputs for value in graph.outputs[: len(statistics)]):
             raise TypeError(
@@ -178,7 +179,9 @@ class Applying(_Run):
             )
         if key is None or has_own_key:
             return
-        if any(graph.inputs[0] in one.inputs for one in graph.needed_for(graph.outputs)):
+        # JAX's own analysis sees into inner loops, which are often handed a key that they never use.
+        _, (uses_key, *_) = dce_jaxpr(program.jaxpr, True)
+        if uses_key:
             raise TypeError(
                 f"{where}, where each pass would draw the same random numbers. Split layers.next_key() "
                 f"outside, and give each pass its own: {name!r}(x, key=key)"

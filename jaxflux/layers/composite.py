@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ..arrays import Signature, Tree, as_array, map_arrays, signature
-from ..descriptions import annotated_names
+from ..descriptions import annotated_names, parameters_of
 from ..trees import STATE
 from .base import Key, Layer
 from .binding import Applying, Group, Layers, SettingUp, places_in
@@ -68,7 +68,9 @@ class Composite(Container):
         return children
 
     def _with_children(self, children: Mapping[Any, Layer]) -> Self:
-        return self._with_fields(**{name: child._as_written for name, child in children.items()})
+        # With a change to a layer that the constructor makes, the model would no longer print as its code.
+        arguments = children.keys() & parameters_of(type(self).__init__)
+        return self._with_fields(**{name: children[name]._as_written for name in arguments})
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
         return SettingUp(self, key).finish(x)

@@ -188,7 +188,7 @@ class Chain(_Series, init=False):
         >>> part, list(params)
         (Chain(z=Dense(4, 2)), ['z'])
         """
-        part, params = self[start:stop], params_of(params)
+        part, params = self[start:stop], Apply(self, params_of(params), False, None).params
         return part, {name: params[name] for name in part.names or ()} if self.names else params[start:stop]
 
     def wire(self, run: Run, x: Any) -> Any:
@@ -258,7 +258,7 @@ class Parallel(_Connected, init=False):
     connection is a layer, its own come last. The connection `tuple` gives the outputs as they are.
 
     A dict of inputs whose keys are the branches' names gives each branch its entry. Only where every
-    branch begins with a function or a `Layer` of your own does each get the whole dict, to pick from.
+    branch begins with a function or a plain `Layer` of your own does each get the whole dict, to pick from.
 
     >>> model = jf.Parallel(jf.vcat, jf.Dense(4, 3), jf.Dense(4, 2))
     >>> model(model.init(0), np.ones((5, 4))).shape

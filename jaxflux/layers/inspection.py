@@ -61,7 +61,10 @@ def activations(model: Layer, params: Tree, x: Any, *paths: Path) -> tuple[Any, 
     if not paths:
         return tuple(outputs.get((name,)) for name in model.children()) or (outputs[()],)
     if unused := [place for place in places if place not in outputs]:
-        raise ValueError(f"{describe_place(unused[0])} has no output: the model made no call of it to record")
+        raise ValueError(
+            f"{describe_place(unused[0])} has no output to give: in inference the model never calls it, or "
+            "only inside a loop or a transformation of JAX's"
+        )
     return tuple(outputs[place] for place in places)
 
 

@@ -75,10 +75,14 @@ def trace(function: Callable[..., Any], *args: Tree, every_branch: bool = False)
 
     With `every_branch`, a `cond` is written out as all its branches, and a choice for each output.
     """
+    program, shapes = plain_jaxpr(function, *args)
+    return graph_of(program, every_branch=every_branch), shapes
+
+
+def plain_jaxpr(function: Callable[..., Any], *args: Tree) -> tuple[Any, Tree]:
     with tuned_for_cpu(False), jax.disable_jit(False), jax.debug_nans(False):
         # JAX would remember the trace of a function that it has seen, though a global may have changed.
-        program, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    return graph_of(program, every_branch=every_branch), shapes
+        return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
 
 
 def graph_of(program: Any, scopes: tuple[str, ...] = (), every_branch: bool = False) -> Graph:

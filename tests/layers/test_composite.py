@@ -111,6 +111,22 @@ def test_inner_layers_can_be_read_and_replaced():
     close(model(params, X), dense(params["body"]["last"], hidden + 0.5 * np.maximum(hidden, 0)))
 
 
+def test_layers_that_the_constructor_makes_work_but_cannot_be_replaced():
+    class Wide(jf.Composite):
+        width: int
+
+        def __post_init__(self):
+            self.inner = jf.Dense(jf.auto, self.width)
+
+        def compose(self, layers, x):
+            return layers.inner(x)
+
+    params = random_params(model := Wide(4), X)
+    close(model(params, X), dense(params["inner"], X))
+    with pytest.raises(TypeError, match=r"Wide\(4\) can't take relu as its 'inner': replace the whole"):
+        jf.replace_layer(model, params, "inner", jf.relu, X)
+
+
 def test_weight_norms_are_removed():
     normed = Net(jf.WeightNorm(NET.first), (jf.WeightNorm(NET.blocks[0]), NET.blocks[1]), NET.last)
     model, params = jf.remove_weight_norms(normed, before := random_params(normed, X))
@@ -307,8 +323,18 @@ def test_layers_work_inside_jax_transformations_or_are_refused(transform):
 
 
 def test_a_loop_in_training_needs_no_key_where_nothing_is_drawn():
-    model = using(jf.tanh, lambda layers, x: jax.vmap(layers.inner)(x))
-    close(model.apply({"inner": {}}, X, training=True)[0], np.tanh(X))
+    over_rows = lambda inner: using(inner, lambda layers, x: jax.vmap(layers.inner)(x))
+    close(over_rows(jf.tanh).apply({"inner": {}}, X, training=True)[0], np.tanh(X))
+
+    twice = lambda inner: using(inner, lambda layers, x: TRANSFORMS["scan"](layers.inner, x))
+    model = over_rows(twice(jf.Dense(3, 3)))
+    inner = (params := random_params(model, X))["inner"]["inner"]
+    close(model.apply(params, X, training=True, key=KEY)[0], dense(inner, dense(inner, X)))
+
+    noise = lambda layers, x: jax.lax.map(jax.random.normal, jax.random.split(layers.next_key(), 3))
+    model = over_rows(using(None, noise))
+    with pytest.raises(TypeError, match="same random numbers"):
+        model.apply({"inner": {}}, X, training=True, key=KEY)
 
 
 def test_a_loop_may_bring_its_own_keys_or_only_read_statistics():
@@ -329,6 +355,8 @@ def test_a_field_that_inference_never_calls():
     model = using(jf.Dense(5, 2), lambda layers, x: x)
     close(model.init(0, X), model.init(0), 0)
     assert jf.activations(model, model.init(0), X) == (None,)
+    with pytest.raises(ValueError, match=r"model\['inner'\] has no output to give"):
+        jf.activations(model, model.init(0), X, "inner")
 
 
 @pytest.mark.parametrize(

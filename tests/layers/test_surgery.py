@@ -131,6 +131,8 @@ def test_a_chain_is_sliced_by_name():
     close(back(back_params, BODY), affine(PARAMS["head"], BODY))
     with pytest.raises(KeyError, match="no layer is named 'neck'"):
         MODEL.slice(PARAMS, "neck")
+    with pytest.raises(jf.SizeError, match="another model's"):
+        MODEL.slice(back_params, "head")
 
 
 def test_nested_activations_are_read_by_path():
