@@ -18,9 +18,9 @@ class VAE(jf.Composite):
 
     def compose(self, layers: Any, x: Any) -> Any:
         mean, log_variance = jnp.split(layers.encoder(x), 2, axis=-1)
-        code = mean + jnp.exp(log_variance / 2) * jax.random.normal(layers.next_key(), mean.shape)
+        noise = jax.random.normal(layers.next_key(), mean.shape) if layers.training else 0
         divergence = (mean**2 + jnp.exp(log_variance) - log_variance - 1).sum(-1) / 2
-        return layers.decoder(code), divergence
+        return layers.decoder(mean + jnp.exp(log_variance / 2) * noise), divergence
 
 
 def main() -> dict[str, float]:

@@ -43,22 +43,21 @@ class GPT(jf.Composite):
     embed: jf.Layer
     places: jf.Layer
     blocks: tuple
-    slices_table: bool = False
+    first_row: int | None = None
 
     def compose(self, layers, tokens):
-        steps = tokens.shape[1]
-        places = (
-            layers.places.params["weight"][:steps] if self.slices_table else layers.places(jnp.arange(steps))
-        )
+        steps, first = tokens.shape[1], self.first_row
+        table = layers.places.params["weight"]
+        places = layers.places(jnp.arange(steps)) if first is None else table[first : first + steps]
         x = layers.embed(tokens) + places[None]
         for block in layers.blocks:
             x = x + block(x)
         return x @ layers.embed.params["weight"].T
 
 
-def gpt(rows, slices_table=False):
+def gpt(rows, first_row=None):
     block = jf.Chain(jf.LayerNorm(WIDTH), ATTENTION, jf.Dropout(0.5))
-    return GPT(jf.Embedding(7, WIDTH), jf.Embedding(rows, WIDTH), (block, block), slices_table)
+    return GPT(jf.Embedding(7, WIDTH), jf.Embedding(rows, WIDTH), (block,), first_row)
 
 
 def rotary_attention(x):
@@ -81,8 +80,8 @@ MODELS = {
         jf.add_positions, jf.SkipConnection(ATTENTION, jf.add), jf.BatchNorm(WIDTH, jf.gelu), ATTENTION
     ),
     "looked-up positions": gpt(LENGTH),
-    "all of a table": gpt(LENGTH, slices_table=True),
-    "part of a table": gpt(LENGTH + 3, slices_table=True),
+    "all of a table": gpt(LENGTH, first_row=0),
+    "part of a table": gpt(LENGTH + 3, first_row=2),
     "rotary": text_model(rotary_attention),
     "recurrent": text_model(jf.LSTM(WIDTH, 4), jf.Recurrence(Total())),
 }
@@ -135,6 +134,7 @@ REFUSED = {
     "length": lambda x: x / x.shape[1],
     "stretched": lambda x: x + steps_of(x) / x.shape[1],
     "end of a table": lambda x: x + jnp.cumsum(jnp.ones((1, 9, 1)), 1)[:, -x.shape[1] :],
+    "end of a table as long": lambda x: x + jnp.cumsum(jnp.ones((1, LENGTH, 1)), 1)[:, -x.shape[1] :],
     "other code": lambda x: jnp.sin(x) if x.shape[1] == LENGTH else jnp.cos(x),
     "loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x[:, ::-1], x),
     "merged": lambda x: jnp.sin(x.reshape(-1, WIDTH)).reshape(x.shape),

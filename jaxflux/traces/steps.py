@@ -2,7 +2,7 @@
 
 As in the proof for rows, it is traced for two lengths, which shows the axis on which each array holds time.
 Each operation must treat each step by itself, or be a layer's `Memory`. Time may also enter through
-positions: a range, a constant, or the first rows of a table, of which each piece then takes its own part.
+positions: a range, a constant, or rows of a table, of which each piece then takes its own part.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,14 +38,15 @@ def _time_axis(whole: Value, short: Value) -> int | None:
 
 
 def _is_table(node: _Node) -> bool:
-    """Whether the operation takes one leading row of a fixed array for each step."""
+    """Whether the operation takes rows of a fixed array, from a first one that is the same for any length."""
     if node.short.name != "slice" or _time_axis(node.operands[0], node.short.inputs[0]) is not None:
         return False
-    if (axis := _time_axis(node.results[0], node.short.outputs[0])) is None:
+    if _time_axis(node.results[0], node.short.outputs[0]) is None:
         return False
-    both = [one.settings for one in (node.whole, node.short) if one]
-    starts, strides = ({tuple(s[name] or ()) for s in both} for name in ("start_indices", "strides"))
-    return len(starts) == 1 and not starts.pop()[axis] and all(set(one) <= {1} for one in strides)
+    short = node.short.settings
+    if node.whole is None:
+        return not any(short["start_indices"]) and set(short["strides"] or ()) <= {1}
+    return all(node.whole.settings[name] == short[name] for name in ("start_indices", "strides"))
 
 
 def _side_by_side(whole: Graph, short: Graph) -> list[_Node]:
