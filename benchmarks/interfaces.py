@@ -1,4 +1,4 @@
-"""`python -m benchmarks.interfaces` times all but `jf.train`, each beside what one would use instead."""
+"""`python -m benchmarks.interfaces` times the interfaces, each beside what one would use instead."""
 
 import functools
 import json
@@ -18,6 +18,7 @@ from PIL import Image
 
 import jaxflux as jf
 
+from .blocks import residual
 from .frameworks import cut, in_linen
 from .frameworks.ours import LOSSES, arguments
 from .measuring import median_seconds
@@ -70,6 +71,27 @@ def models() -> Iterator[Comparison]:
                 "Linen, jitted",
                 _repeated(theirs, calls),
             )
+
+
+class _Residual(jf.Composite):
+    body: jf.Layer
+
+    def compose(self, layers: Any, x: Any) -> Any:
+        return x + layers.body(x)
+
+
+def composites() -> Iterator[Comparison]:
+    """Each call traces a `Composite` again, which a short run shows and a long one hides."""
+    x = np.random.default_rng(0).random((4096, 64), np.float32)
+    body = [jf.LayerNorm(64), jf.Dense(64, 256, jf.gelu), jf.Dense(256, 64)]
+
+    def training(block: jf.Layer, epochs: int) -> Call:
+        params, data = (model := jf.Chain([block] * 4)).init(0), jf.DataLoader((x, x), 128)
+        return lambda: jf.train(model, params, jf.mse, data, jf.Adam(), epochs=epochs, progress=False).params
+
+    for epochs in 1, 30:
+        ours, theirs = (training(block, epochs) for block in (_Residual(jf.Chain(body)), residual(body)))
+        yield f"train, four Composite blocks, {32 * epochs} steps", ours, "the same in containers", theirs
 
 
 def _repeated(call: Call, times: int) -> Call:
@@ -147,7 +169,7 @@ def main(out: Path = Path("results/interfaces")) -> None:
         out: The folder for the results.
     """
     rows: dict[str, dict[str, Any]] = {}
-    for group in own_loops, models, loaders, files, many_seeds:
+    for group in own_loops, models, composites, loaders, files, many_seeds:
         for name, ours, other, theirs in group():
             a, b = _warm_milliseconds(ours), _warm_milliseconds(theirs)
             rows[name] = {"jaxflux, ms": a, "beside": other, "theirs, ms": b, "theirs / ours": b / a}

@@ -46,6 +46,29 @@ class Wrapper(jf.Layer):
         return self.inner.apply(params, x, training=training, key=key)
 
 
+class Twice(jf.Composite):
+    inner: jf.Layer
+
+    def compose(self, layers, x):
+        return layers.inner(x + layers.inner(x))
+
+
+class Tied(jf.Composite):
+    inner: jf.Layer
+
+    def compose(self, layers, x):
+        return layers.inner(x) @ layers.inner.params["weight"].T
+
+
+def twice(reference):
+    def composed(p, x, training):
+        y, inner = reference(p["inner"], x, training)
+        y, inner = reference(inner, x + y, training)
+        return y, {"inner": inner}
+
+    return composed
+
+
 def affine(p, x):
     return lax.dot_general(x, p["weight"], (((x.ndim - 1,), (0,)), ((), ()))) + p["bias"]
 
@@ -91,6 +114,7 @@ ON_STEPS = [
 ROWS_APART = [
     *ON_STEPS,
     (Doubled(WIDTH, WIDTH), stateless(lambda p, x: 2 * affine(p, x))),
+    (Tied(DENSE[0]), stateless(lambda p, x: jnp.tanh(affine(p["inner"], x)) @ p["inner"]["weight"].T)),
     (lambda x: jnp.sin(x[:, ::-1]).cumsum(1), stateless(lambda p, x: jnp.sin(x[:, ::-1]).cumsum(1))),
 ]
 ROWS_TOGETHER = [
@@ -100,7 +124,11 @@ ROWS_TOGETHER = [
         for f in (lambda x: x / (1 + abs(x).max()), lambda x: x + 0.1 * x[::-1], lambda x: x + 1 / len(x))
     ),
 ]
-NORMS = [(jf.BatchNorm(WIDTH), batch_norm), (Wrapper(jf.BatchNorm(WIDTH)), batch_norm)]
+NORMS = [
+    (jf.BatchNorm(WIDTH), batch_norm),
+    (Wrapper(jf.BatchNorm(WIDTH)), batch_norm),
+    (Twice(jf.BatchNorm(WIDTH)), twice(batch_norm)),
+]
 
 
 def squared(y, t):
