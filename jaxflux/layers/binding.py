@@ -15,7 +15,7 @@ from ..traces.graph import graph_of, plain_jaxpr
 from ..trees import in_state
 from .base import Key, Layer
 from .calling import apply_inside, inlined, placeholder, setting
-from .nesting import Apply, Container, Function, Place, _at, recorded_outputs
+from .nesting import Apply, Container, Function, Place, at_layer, recorded_outputs
 from .sizes import NEEDS_EXAMPLE, NoExample, SizeError
 
 _TRANSFORMED = "inside a loop or a transformation of JAX's, such as scan, vmap, jvp or checkpoint"
@@ -247,7 +247,7 @@ class SettingUp(_Run):
         """Makes the parameters at `place`. `why` says why there is no example, where `init` had one."""
         layer = parent.children()[place[depth]]
         # Outside whatever traces `compose`, so that the arrays outlive it.
-        with _at(place[depth], layer), core.set_current_trace(self._outside):
+        with at_layer(place[depth], layer), core.set_current_trace(self._outside):
             if isinstance(layer, Group):
                 return self._set_up(layer, place, example, why, depth + 1)
             key = kernels.fold_in(self._key, list(places_in(self.owner)).index(place))  # type: ignore[arg-type]

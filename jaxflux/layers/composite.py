@@ -15,7 +15,7 @@ from ..trees import STATE
 from .base import Key, Layer
 from .binding import Applying, Group, Layers, SettingUp, places_in
 from .calling import setting
-from .nesting import Container, Place, _at, as_layer, recorded_outputs
+from .nesting import Container, Place, as_layer, at_layer, recorded_outputs
 from .places import layers_along
 
 __all__ = ["Composite"]
@@ -87,7 +87,7 @@ class Composite(Container):
             layers = layers_along(self, place)[1:]
             with contextlib.ExitStack() as inside:
                 for name, layer in zip(place, layers):
-                    inside.enter_context(_at(name, layer))
+                    inside.enter_context(at_layer(name, layer))
                 layers[-1].check_values(jax.tree.map(arrays.__getitem__, positions))
 
     @functools.cached_property

@@ -107,7 +107,8 @@ def layers_in(scopes: Iterable[str]) -> tuple[tuple[str, str], ...]:
 
 
 @contextlib.contextmanager
-def _at(name: Name, layer: Layer) -> Iterator[Place]:
+def at_layer(name: Name, layer: Layer) -> Iterator[Place]:
+    """Goes into an inner layer, so that an error raised there names its place."""
     place = (*_place.get(), name)
     try:
         with setting(_place, place):
@@ -157,7 +158,7 @@ class Setup(Children):
         layer = self._layers[name]
         missing = next((part for part in x if isinstance(part, NoExample)), x) if type(x) is tuple else x
         x = missing if isinstance(missing, NoExample) else x
-        with _at(name, layer):
+        with at_layer(name, layer):
             if name not in self._params:
                 self._params[name] = (
                     {} if isinstance(layer, Function) else layer.init(self._next_key(name), x)
@@ -187,7 +188,7 @@ class Apply(Children):
     def __call__(self, name: Name, x: Any, stand_in: Layer | None = None) -> Any:
         layer = self._layers[name]
         title = label(layer) if isinstance(layer, Function) else type(layer).__name__
-        with _at(name, layer) as place, jax.named_scope(f"{_SCOPE_PREFIX}{name}:{title}"):
+        with at_layer(name, layer) as place, jax.named_scope(f"{_SCOPE_PREFIX}{name}:{title}"):
             y, self._params[name] = (layer if stand_in is None else stand_in).apply(
                 self._params[name], x, training=self._training, key=self._next_key(name)
             )
@@ -244,7 +245,7 @@ class Container(Layer):
         if self.traits.keeps_integers:
             children = self.children()
             for name, part in self.entries(x):
-                with _at(name, children[name]):
+                with at_layer(name, children[name]):
                     children[name].check_values(part)
 
     def setup(self, key: jax.Array, x: Any) -> Tree:

@@ -207,7 +207,7 @@ class Impute(_Fixed):
         x, weights, columns = _rows(x, weights)
         gaps = np.isnan(x)
         patterns = {gaps[:, i].tobytes(): i for i in np.flatnonzero(gaps.any(0) & ~gaps.all(0) & mark)[::-1]}
-        return cls(_mean(x, weights), tuple(sorted(patterns.values())), columns=columns)
+        return cls(_mean(x, weights), tuple(sorted(map(int, patterns.values()))), columns=columns)
 
     @property
     def _width(self) -> int:
