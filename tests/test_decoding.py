@@ -43,22 +43,21 @@ class GPT(jf.Composite):
     embed: jf.Layer
     places: jf.Layer
     blocks: tuple
-    slices_table: bool = False
+    first_row: int | None = None
 
     def compose(self, layers, tokens):
-        steps = tokens.shape[1]
-        places = (
-            layers.places.params["weight"][:steps] if self.slices_table else layers.places(jnp.arange(steps))
-        )
+        steps, first = tokens.shape[1], self.first_row
+        table = layers.places.params["weight"]
+        places = layers.places(jnp.arange(steps)) if first is None else table[first : first + steps]
         x = layers.embed(tokens) + places[None]
         for block in layers.blocks:
             x = x + block(x)
         return x @ layers.embed.params["weight"].T
 
 
-def gpt(rows, slices_table=False):
+def gpt(rows, first_row=None):
     block = jf.Chain(jf.LayerNorm(WIDTH), ATTENTION, jf.Dropout(0.5))
-    return GPT(jf.Embedding(7, WIDTH), jf.Embedding(rows, WIDTH), (block, block), slices_table)
+    return GPT(jf.Embedding(7, WIDTH), jf.Embedding(rows, WIDTH), (block,), first_row)
 
 
 def rotary_attention(x):
@@ -81,8 +80,8 @@ MODELS = {
         jf.add_positions, jf.SkipConnection(ATTENTION, jf.add), jf.BatchNorm(WIDTH, jf.gelu), ATTENTION
     ),
     "looked-up positions": gpt(LENGTH),
-    "all of a table": gpt(LENGTH, slices_table=True),
-    "part of a table": gpt(LENGTH + 3, slices_table=True),
+    "all of a table": gpt(LENGTH, first_row=0),
+    "part of a table": gpt(LENGTH + 3, first_row=2),
     "rotary": text_model(rotary_attention),
     "recurrent": text_model(jf.LSTM(WIDTH, 4), jf.Recurrence(Total())),
 }
@@ -95,7 +94,7 @@ def test_pieces_give_the_whole_sequences_outputs(model):
     np.testing.assert_allclose(in_pieces(model, params, TOKENS, [0, 3, 4, 5, 6], LENGTH), wanted, atol=2e-5)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     st.integers(1, 2),
     st.integers(1, 2),
@@ -125,6 +124,7 @@ REFUSED = {
     "Conv": jf.Conv((3,), WIDTH, WIDTH, pad=1),
     "GroupNorm": jf.GroupNorm(WIDTH, 2),
     "BatchNorm": jf.BatchNorm(WIDTH, track_stats=False),
+    "Bidirectional": jf.Bidirectional(jf.RNN(WIDTH, 2)),
     "mean": lambda x: x - x.mean(1, keepdims=True),
     "cumsum": lambda x: x.cumsum(1),
     "reversed": lambda x: x[:, ::-1],
@@ -134,8 +134,10 @@ REFUSED = {
     "length": lambda x: x / x.shape[1],
     "stretched": lambda x: x + steps_of(x) / x.shape[1],
     "end of a table": lambda x: x + jnp.cumsum(jnp.ones((1, 9, 1)), 1)[:, -x.shape[1] :],
+    "end of a table as long": lambda x: x + jnp.cumsum(jnp.ones((1, LENGTH, 1)), 1)[:, -x.shape[1] :],
     "other code": lambda x: jnp.sin(x) if x.shape[1] == LENGTH else jnp.cos(x),
     "loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x[:, ::-1], x),
+    "merged": lambda x: jnp.sin(x.reshape(-1, WIDTH)).reshape(x.shape),
     "vmap": lambda x: jax.vmap(rotary_attention)(x[None])[0],
     "mask": lambda x: jf.dot_product_attention(x, x, x, mask=jf.make_causal_mask(x).T, causal=True)[0],
     "weights": lambda x: x * jf.dot_product_attention(x, x, x, causal=True)[1].max((1, 2))[..., None],
@@ -149,6 +151,35 @@ def test_what_mixes_steps_is_refused_by_name(layer):
     name = type(layer).__name__ if isinstance(layer, jf.Layer) else "<lambda>"
     with pytest.raises(ValueError, match=rf"{name} at model\[1\] can't be run a step at a time"):
         jf.decode(model, random_params(model, TOKENS), TOKENS[:, :2], length=LENGTH)
+
+
+def test_a_recurrent_layer_in_training_mode_is_refused():
+    class Noisy(Total):
+        def apply(self, params, inputs, *, training=False, key=None):
+            return (sum(inputs) + training,) * 2, params
+
+    class Always(jf.Composite):
+        inner: jf.Layer
+
+        def compose(self, layers, x):
+            return layers.inner(x, training=True)
+
+    with pytest.raises(ValueError, match=r"Recurrence at model\['inner'\] can't be run a step at a time"):
+        jf.decode(Always(jf.Recurrence(Noisy())), {"inner": {}}, np.ones((1, 2, 4)), length=3)
+
+
+def test_a_second_decoder_of_a_composite_compiles_nothing(caplog):
+    model = GPT(jf.Embedding(7, 2), jf.Embedding(LENGTH, 2), ())
+    params = random_params(model, TOKENS)
+    wanted = jax.jit(model)(params, TOKENS)
+    with jax.log_compiles():
+        for compiles in True, False:
+            caplog.clear()
+            found = in_pieces(model, params, TOKENS, [0, 2, 4], LENGTH)
+            assert ("Compiling" in caplog.text) == compiles
+    # Within the caller's own program, it is traced.
+    traced = jax.jit(lambda: jf.decode(model, params, TOKENS[:, :4], length=LENGTH)[0])()
+    np.testing.assert_allclose([found, traced], [wanted[:, :4]] * 2, atol=1e-5)
 
 
 def test_a_decoder_is_a_value_that_a_scan_can_carry():

@@ -61,7 +61,10 @@ def activations(model: Layer, params: Tree, x: Any, *paths: Path) -> tuple[Any, 
     if not paths:
         return tuple(outputs.get((name,)) for name in model.children()) or (outputs[()],)
     if unused := [place for place in places if place not in outputs]:
-        raise ValueError(f"{describe_place(unused[0])} has no output: the model made no call of it to record")
+        raise ValueError(
+            f"{describe_place(unused[0])} has no output to give: in inference the model never calls it, or "
+            "only inside a loop or a transformation of JAX's"
+        )
     return tuple(outputs[place] for place in places)
 
 
@@ -119,6 +122,6 @@ def _count(params: Tree) -> int:
 def _rows(layer: Layer, params: Tree, place: Place) -> Iterator[tuple[Place, str, int]]:
     children = layer.children()
     prefix = f"{'  ' * len(place)}{place[-1]}: " if place else ""
-    yield place, prefix + (type(layer).__name__ if children else label(layer)), _count(params)
+    yield place, prefix + (type(layer._as_written).__name__ if children else label(layer)), _count(params)
     for name, child in children.items():
         yield from _rows(child, params[name], (*place, name))
