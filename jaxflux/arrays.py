@@ -23,7 +23,7 @@ def as_array(value: Any) -> Any:
         return value
     if isinstance(value, list) and any(isinstance(leaf, jax.core.Tracer) for leaf in value[:1]):
         return jnp.asarray(value)
-    array = value if type(value) in (np.ndarray, np.memmap) else np.asarray(unmasked(value))
+    array = value if type(value) in (np.ndarray, np.memmap) else np.asarray(unmasked(from_torch(value)))
     if array.dtype.kind in "OSUMm":
         try:
             # A frame with columns of several numeric types arrives as objects.
@@ -36,6 +36,20 @@ def as_array(value: Any) -> Any:
                 f"{array.ravel()[:3].tolist()}; encode labels with jf.onehotbatch"
             ) from None
     return array
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether this is PyTorch's kind of array."""
+    return hasattr(type(value), "__torch_function__")
+
+
+def from_torch(value: Any) -> Any:
+    """A PyTorch tensor as a NumPy array, wherever it lies. Anything else stays as it is."""
+    if not is_tensor(value):
+        return value
+    # NumPy can't read bfloat16 or float8.
+    is_short = value.is_floating_point() and value.element_size() < 4
+    return (value.float() if is_short else value).numpy(force=True)
 
 
 def unmasked(value: Any) -> Any:

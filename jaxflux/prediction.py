@@ -37,7 +37,8 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     `x` may be memory-mapped, and `params` a `Run`, which stands for its best parameters if it has kept any.
     A frame's columns are found by the names that the run or the model knows. A slice has `batch_size` rows,
     or by default is sized from the model. A model of which the trace doesn't prove that it treats each row by
-    itself runs whole. If `x` is a loader, of batches as for `train` or of inputs alone, the outputs are joined.
+    itself runs whole. If `x` is a loader, of batches as for `train` or of inputs alone, the outputs are
+    joined.
 
     >>> model = jf.Dense(3, 2)
     >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape

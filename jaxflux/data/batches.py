@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ..arrays import from_torch, is_tensor
+from ..layers.padded import Padded
 from .loader import DataLoader
 
 # The keys under which a batch that is a dict holds its targets, and the weights of its rows.
@@ -41,18 +43,18 @@ def as_batch(batch: Any) -> Any:
 
 def _as_tree(part: Any) -> Any:
     if not _holds_tensors(part):
-        return part
+        return from_torch(part)
     if isinstance(part, Mapping):
         return {name: _as_tree(entry) for name, entry in part.items()}
-    return tuple(map(_as_tree, part))
+    return getattr(part, "_make", tuple)(map(_as_tree, part))
 
 
 def _holds_tensors(part: Any) -> bool:
     if isinstance(part, Mapping):
         entries: Iterable[Any] = part.values()
     else:
-        entries = part[:1] if isinstance(part, list) else part if type(part) is tuple else ()
-    return any(hasattr(entry, "detach") or _holds_tensors(entry) for entry in entries)
+        entries = part[:1] if isinstance(part, list) else part if isinstance(part, tuple) else ()
+    return any(is_tensor(entry) or _holds_tensors(entry) for entry in entries)
 
 
 def as_parts(batch: Any) -> tuple[Any, ...]:
@@ -75,7 +77,7 @@ def inputs_of(batch: Any) -> Any:
     """The inputs in a batch that is as for training, or that has no targets."""
     if isinstance(batch, Mapping):
         return _sorted_entries(batch)[0]
-    if not isinstance(batch, tuple) or hasattr(batch, "_fields"):
+    if not isinstance(batch, tuple) or isinstance(batch, Padded):
         return batch
     return batch[0] if len(batch) == 1 else as_parts(batch)[0]
 

@@ -11,7 +11,6 @@ from ..layers.calling import placeholder
 from ..layers.nesting import Place, as_layer
 from ..paths import PathLike
 from .assembly import assembled, params_by_place
-from .orders import check_layout
 from .torch_graph import Parts, take_apart
 from .torch_layout import find_layouts, find_orders
 from .torch_names import Slot, match
@@ -26,7 +25,7 @@ def params_from_torch(
     *,
     names: Mapping[Any, str] | None = None,
     ignore: str | Iterable[str] = (),
-    layout: str | None = None,
+    layout: str | Mapping[Any, str] | None = None,
 ) -> Tree:
     """The parameters with which `model` computes what the same model did in PyTorch.
 
@@ -36,24 +35,26 @@ def params_from_torch(
 
     Layers are matched by name, by the order of PyTorch's numbers, or by a shape that only one has. Where
     that leaves a choice, `names` maps paths in the model to PyTorch's, as in `{"0": "fc1", "head": "fc2"}`.
-    `ignore` lists keys or modules to leave out, and may hold `*`. `layout` says whether PyTorch had the
-    channels first in what is flattened, `"image"`, or last, `"sequence"`; the layers usually tell.
+    `ignore` lists keys or modules to leave out, and may hold `*`. Where no layer tells whether PyTorch had
+    the channels first in what is flattened, `layout` says so: `"image"` for first, or `"sequence"` for last.
+    A dict from paths to layouts also overrules the layers.
 
     >>> state_dict = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([0.5])}
     >>> jf.interop.params_from_torch(jf.Dense(2, 1), state_dict, np.zeros((1, 2)))["weight"].tolist()
     [[1.0], [2.0]]
     """
-    check_layout(layout)
+    if example is None:
+        raise TypeError("params_from_torch needs a batch of the model's inputs as the example, but got None")
     model, modules = as_layer(model), read_modules(state_dict, ignore)
     example = placeholder(model.convert(example, None))
     shapes = jax.eval_shape(lambda: model.init(0, example))
     parts = take_apart(model, shapes, example)
+    layout_of = find_layouts(parts.steps, layout)
     found: dict[Place, dict[Place, Module]] = collections.defaultdict(dict)
-    for slot, module in match(_slots(parts), modules, names or {}).items():
+    for slot, module in match(model, _slots(parts), modules, names or {}).items():
         found[slot.step.place][slot.inner] = module
     for step in parts.holders:
         step.state = found[step.place]
-    layout_of = find_layouts(parts.steps) if layout is None else lambda _: layout
     params = params_by_place(parts.holders, find_orders(parts, layout_of), layout_of, layer_params)
     return assembled(params, shapes, (array for module in modules for array in module.arrays.values()))
 

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import layers
+from ..activation_functions import identity
 from ..arrays import Tree
 from ..layers.binding import Applying, Layers
 from ..layers.calling import apply_inside, inlined
-from ..layers.nesting import Apply, Container, Name, Place
-from ..layers.padded import without_lengths
+from ..layers.nesting import Apply, Container, Function, Name, Place
+from ..layers.padded import Padded, without_lengths
 from ..layers.places import layers_along
 from ..traces.graph import Graph, graph_of, inner_programs, trace
-from .orders import DROPOUTS, ON_IMAGES
+from .orders import DROPOUTS, ON_IMAGES, without_weight_norm
 from .steps import Signal, Step, as_place, signals
-from .torch_weights import LayerStep, is_known
+from .torch_weights import LayerStep, cell_or_layer, is_known
 
 _SCOPE, _ENTRY, _EXIT = "call:", "entry", "exit"
 
@@ -37,7 +38,7 @@ class Parts(NamedTuple):
     steps: list[Step]
     # The steps of the layers that have arrays, in the model's order: at least one for each.
     holders: list[Step]
-    # Arrays that come from outside, or pass through a loop, where no order can be followed.
+    # The inputs and outputs, and arrays that pass through a loop, where no order can be followed.
     fixed: list[Any]
     # The places of the layers whose arrays other code reads too.
     lent: set[Place]
@@ -49,7 +50,7 @@ def take_apart(model: layers.Layer, shapes: Tree, example: Any) -> Parts:
     with inlined():
         graph, _ = trace(functools.partial(_call, calls, model, ()), shapes, example)
     values = dict(zip((as_place(path) for path, _ in jax.tree.leaves_with_path(shapes)), graph.inputs))
-    fixed = graph.inputs[len(values) :]
+    fixed = graph.inputs[len(values) :] + graph.outputs
     parts = Parts(list(_steps(graph, calls, fixed)), [], fixed, set())
     read = {value for step in parts.steps if isinstance(step, OperationStep) for value in step.inputs}
     for owner in owners:
@@ -59,7 +60,8 @@ def take_apart(model: layers.Layer, shapes: Tree, example: Any) -> Parts:
             parts.holders.append(dataclasses.replace(owner, x=arrays, y=arrays))
             continue
         uncalled = dataclasses.replace(owner, x=Signal((), None), y=Signal((), None))
-        parts.holders.extend([step for step in parts.steps if step.place == owner.place] or [uncalled])
+        its = [step for step in parts.steps if step.place == owner.place and isinstance(step, LayerStep)]
+        parts.holders.extend(its or [uncalled])
         if not read.isdisjoint(arrays):
             parts.lent.add(owner.place)
             fixed.extend(arrays)
@@ -70,6 +72,11 @@ def _owners(step: Step) -> Iterator[Step]:
     """The innermost layers that have arrays."""
     if not jax.tree.leaves(step.params):
         return
+    if is_known(step.layer) and not _is_unchanged(step.layer):
+        raise step.refusal(
+            "is a subclass with code of its own, so what its arrays mean isn't known. Build it from our "
+            "layers with jf.Composite"
+        )
     if is_known(step.layer) or not step.layer.children():
         yield step
         return
@@ -87,7 +94,12 @@ def _is_open(layer: layers.Layer) -> bool:
 
 def _is_whole(layer: layers.Layer) -> bool:
     """Whether the layer is one step."""
-    return is_known(layer) or isinstance(layer, (*ON_IMAGES, *DROPOUTS))
+    return (is_known(layer) or isinstance(layer, (*ON_IMAGES, *DROPOUTS))) and _is_unchanged(layer)
+
+
+def _is_unchanged(layer: layers.Layer) -> bool:
+    """Whether no subclass has changed what the layer, or its cell, computes."""
+    return all(one._promises("_meaning") for one in (layer, cell_or_layer(without_weight_norm(layer))))
 
 
 class _Wiring(Apply):
@@ -120,8 +132,14 @@ def _call(calls: list[Step], layer: Any, place: Place, params: Tree, x: Any, is_
     calls.append(LayerStep(layer, place, None, signals(params), is_reverse=is_reverse))
     with jax.named_scope(f"{_SCOPE}{len(calls) - 1}"):
         if _is_whole(layer):
+            linear, activation = layer.split_activation()
             _mark(_ENTRY, without_lengths(x))
-            return _mark(_EXIT, apply_inside(layer, params, x, key=jax.random.key(0)))
+            y = _mark(_EXIT, apply_inside(linear, params, x, key=jax.random.key(0)))
+            if activation in (None, identity):
+                return y
+            # An activation may depend on the order of the features, as `glu` does, so its operations count.
+            activated = _call(calls, Function(activation), place, {}, without_lengths(y))
+            return Padded(activated, y.lengths) if isinstance(y, Padded) else activated
         if not _is_open(layer):
             return apply_inside(layer, params, x)
         if isinstance(layer, layers.Composite):

@@ -6,7 +6,7 @@ same. The layers that make and read an array tell which it has.
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from .. import layers
 from ..layers.dense import OverLastAxes
 from ..traces.rows import ELEMENTWISE, REDUCTIONS
 from .orders import (
+    CHANNEL_NORMS,
     DROPOUTS,
     IMAGE,
     ON_IMAGES,
     SEQUENCE,
     Facts,
+    check_layout,
     in_their_order,
     order_concatenation,
     order_layer,
@@ -27,12 +29,30 @@ from .orders import (
 )
 from .steps import Signal, Step
 from .torch_graph import OperationStep, Parts
+from .torch_state import as_path, dotted
 from .torch_weights import ASK_FOR_LAYOUT
+
+_NORMS = (OverLastAxes, *CHANNEL_NORMS)
 
 LayoutOf = Callable[[Signal], str | None]
 
 
-def find_layouts(steps: list[Step]) -> LayoutOf:
+def find_layouts(steps: list[Step], layout: str | Mapping[Any, str] | None) -> LayoutOf:
+    """One `layout` holds where the layers tell none. A layout for a path holds whatever they tell."""
+    told = _layouts_told(steps)
+    if not isinstance(layout, Mapping):
+        check_layout(layout)
+        return lambda signal: told(signal) or layout
+    given = {}
+    for path, its_layout in layout.items():
+        check_layout(its_layout)
+        if not (there := [step for step in steps if step.place == as_path(path)]):
+            raise ValueError(f"layout= has {dotted(as_path(path))!r}, but no layer there computes anything")
+        given |= {signal: its_layout for step in there for signal in step.inputs + step.outputs}
+    return lambda signal: given.get(signal) or told(signal)
+
+
+def _layouts_told(steps: list[Step]) -> LayoutOf:
     """An array has no layout where no layer tells it, or where PyTorch must have moved its axes."""
     groups = Facts()
     told: list[tuple[Signal, str]] = []
@@ -40,8 +60,8 @@ def find_layouts(steps: list[Step]) -> LayoutOf:
         arrays = list(filter(_has_space, step.inputs + step.outputs))
         if layout := _layout_taken(step):
             told += [(signal, layout) for signal in arrays]
-        # A LayerNorm takes a sequence, but PyTorch's models often move the axes back after one.
-        if (not layout or isinstance(step.layer, OverLastAxes)) and not _moves_last_axis(step):
+        # PyTorch's models often move the axes for a normalisation, and back after it.
+        if (not layout or isinstance(step.layer, _NORMS)) and not _moves_last_axis(step):
             for signal in arrays[:-1]:
                 if signal.shape[-1] == arrays[-1].shape[-1]:
                     groups.tie(signal, arrays[-1])
@@ -90,7 +110,7 @@ def find_orders(parts: Parts, layout_of: LayoutOf) -> Facts:
             fits = _order_layer(step, orders)
         if not fits:
             raise step.refusal(
-                "can't do what PyTorch's does: it depends on the order of the features, which differs here. "
+                "can't do what PyTorch's does: the order of the features matters here, and it differs. "
                 "PyTorch flattens an image channel by channel, and jaxflux position by position. To have "
                 "PyTorch's order, flatten jnp.moveaxis(x, -1, 1)"
             )

@@ -10,14 +10,18 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ..layers import Bidirectional, Chain, Layer, PairwiseFusion
 from ..layers.nesting import Place
+from ..layers.places import layers_along
 from .assembly import are_equal
 from .steps import Step
-from .torch_state import Module, as_path
+from .torch_state import Module, as_path, dotted
 from .torch_weights import Fields
 
 # Names that containers of either library put into a path, and that tell nothing of the layer.
 _STRUCTURAL = ("layers", "forward", "backward")
+# The containers whose layers have an order, even if they have names.
+_ORDERED = (Chain, PairwiseFusion, Bidirectional)
 _SHOWN = 6
 
 
@@ -40,59 +44,61 @@ class Slot:
         return shapes.keys() == self.fields.keys() and all(shapes[f] in self.fields[f] for f in shapes)
 
     def __str__(self) -> str:
-        name = lambda field: _dotted((*self.inner, field) if len(self.fields) > 1 else self.inner or (field,))
+        name = lambda field: dotted((*self.inner, field) if len(self.fields) > 1 else self.inner or (field,))
         needs = ", ".join(f"{name(f)!r} {' or '.join(map(str, shapes))}" for f, shapes in self.fields.items())
         return f"{self.step.title} needs {needs}"
 
 
-def match(slots: list[Slot], modules: list[Module], names: Mapping[Any, str]) -> dict[Slot, Module]:
+def match(
+    model: Layer, slots: list[Slot], modules: list[Module], names: Mapping[Any, str]
+) -> dict[Slot, Module]:
     """A module for each slot. The slots are in the model's order."""
-    given = {_as_path(ours): _as_path(theirs) for ours, theirs in names.items()}
+    given: dict[Any, Place] = {as_path(ours): as_path(theirs) for ours, theirs in names.items()}
     for ours, theirs in given.items():
         for prefix, items, owner in (ours, slots, "the model"), (theirs, modules, "the state_dict"):
             if not any(item.path[: len(prefix)] == prefix for item in items):
                 raise ValueError(
-                    f"names= has {_dotted(prefix)!r}, but {owner} has no arrays there. "
-                    f"It has them at {_listed(repr(_dotted(item.path)) for item in items)}"
+                    f"names= has {dotted(prefix)!r}, but {owner} has no arrays there. "
+                    f"It has them at {_listed(repr(dotted(item.path)) for item in items)}"
                 )
     modules = sorted(modules, key=lambda module: [(isinstance(part, str), part) for part in module.path])
     homes = {slot: _longest(given, slot.path) for slot in slots}
     homes_there = {module: _longest(given.values(), module.path) for module in modules}
     pairs: dict[Slot, Module] = {}
     for prefix in dict.fromkeys([*given.values(), None]):
-        here = {s: s.path[len(home or ()) :] for s, home in homes.items() if given.get(home) == prefix}  # type: ignore[arg-type]
+        here = {s: s.path[len(home or ()) :] for s, home in homes.items() if given.get(home) == prefix}
         there = {m: m.path[len(prefix or ()) :] for m, home in homes_there.items() if home == prefix}
         # Several layers may be given the one module, whose weights they then both start with.
         is_shared = prefix is not None and len(there) == 1 and len({homes[s] for s in here}) == len(here)
-        pairs |= dict.fromkeys(here, *there) if is_shared else _pair(here, there)
+        pairs |= dict.fromkeys(here, *there) if is_shared else _pair(model, here, there)
     _check(slots, modules, pairs)
     return pairs
 
 
-def _pair(slots: dict[Slot, Place], modules: dict[Module, Place]) -> dict[Slot, Module]:
+def _pair(model: Layer, slots: dict[Slot, Place], modules: dict[Module, Place]) -> dict[Slot, Module]:
     """By names, then by names without a beginning that all of one side share, and then by shapes."""
     pairs: dict[Slot, Module] = {}
     for naming in _names, _own_names:
         ours, theirs = (_grouped(items, naming(items).get) for items in (slots, modules))
         for name, group in ours.items():
-            if len(others := theirs.get(name, [])) == len(group) and _are_numbered(others):
+            if len(others := theirs.get(name, [])) == len(group) and _are_in_order(model, group, others):
                 pairs |= zip(group, others)
         slots = {slot: path for slot, path in slots.items() if slot not in pairs}
         modules = {module: path for module, path in modules.items() if module not in pairs.values()}
     for fitting, group in _grouped(slots, lambda slot: tuple(filter(slot.takes, modules))).items():
         free = [module for module in fitting if module not in pairs.values()]
-        pairs |= zip(group, _in_turn(group, free))
+        pairs |= zip(group, _in_turn(model, group, free))
     return pairs
 
 
-def _in_turn(slots: list[Slot], modules: list[Module]) -> list[Module]:
-    """The modules for slots that each of them fits, if PyTorch's numbers put them in order."""
+def _in_turn(model: Layer, slots: list[Slot], modules: list[Module]) -> list[Module]:
+    """The modules for slots that each of them fits, if both have an order."""
     if len(modules) > len(slots) and any(slot.is_tied for slot in slots):
         modules = [m for n, m in enumerate(modules) if not any(_is_copy(m, one) for one in modules[:n])]
     if len(modules) != len(slots):
         return []
-    if not _are_numbered(modules):
-        ours, theirs = ([repr(_dotted(item.path)) for item in items] for items in (slots, modules))
+    if not _are_in_order(model, slots, modules):
+        ours, theirs = ([repr(dotted(item.path)) for item in items] for items in (slots, modules))
         raise ValueError(
             f"neither names nor shapes tell which of PyTorch's {_listed(theirs)} belongs to which of "
             f"{_listed(slot.step.title for slot in slots)}. Give the layers PyTorch's names, or say which "
@@ -103,13 +109,15 @@ def _in_turn(slots: list[Slot], modules: list[Module]) -> list[Module]:
 
 def _check(slots: list[Slot], modules: list[Module], pairs: dict[Slot, Module]) -> None:
     wrong = [f"{slot}, but got {module}" for slot, module in pairs.items() if not slot.takes(module)]
-    if wrong:
-        raise ValueError(_listed(wrong, "\n"))
     tied = [module for slot, module in pairs.items() if slot.is_tied]
     missing = [str(slot) for slot in slots if slot not in pairs]
     spare = [str(m) for m in modules if m not in pairs.values() and not any(_is_copy(m, t) for t in tied)]
-    sections = {"Layers that have no match": missing, "Arrays that are left over": spare}
-    if missing or spare:
+    sections = {
+        "Layers that get the wrong arrays": wrong,
+        "Layers that have no match": missing,
+        "Arrays that are left over": spare,
+    }
+    if any(sections.values()):
         lists = (f"{title}:\n  " + _listed(lines, "\n  ") for title, lines in sections.items() if lines)
         hint = "Say which is which with names=, and leave arrays out with ignore="
         raise ValueError("\n".join(["the state_dict doesn't fit the model.", *lists, hint]))
@@ -123,14 +131,31 @@ def _names(paths: dict[Any, Place]) -> dict[Any, Place]:
 
 def _own_names(paths: dict[Any, Place]) -> dict[Any, Place]:
     names = _names(paths)
-    shared = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*names.values())))
+    shared = len(_shared(names.values()))
     return {item: name[shared:] for item, name in names.items()}
 
 
-def _are_numbered(modules: list[Module]) -> bool:
-    """Whether each path first differs from the next in a number."""
-    differing = lambda a, b: next((pair for pair in zip(a.path, b.path) if pair[0] != pair[1]), ("", ""))
-    return all(isinstance(part, int) for pair in itertools.pairwise(modules) for part in differing(*pair))
+def _are_in_order(model: Layer, slots: list[Slot], modules: list[Module]) -> bool:
+    """Whether numbers or a chain put each before the next. The order of a Composite's fields says nothing."""
+
+    def follows(a: Slot, b: Slot) -> bool:
+        if a.step is b.step:
+            return _differ_in_a_number(a.path, b.path)
+        parent = layers_along(model, _shared([a.path, b.path]))[-1]
+        return isinstance(parent, _ORDERED) or _differ_in_a_number(a.path, b.path)
+
+    are_numbered = all(_differ_in_a_number(a.path, b.path) for a, b in itertools.pairwise(modules))
+    return are_numbered and all(itertools.starmap(follows, itertools.pairwise(slots)))
+
+
+def _differ_in_a_number(a: Place, b: Place) -> bool:
+    at = len(_shared([a, b]))
+    return all(len(path) > at and isinstance(path[at], int) for path in (a, b))
+
+
+def _shared(paths: Iterable[Place]) -> Place:
+    """The beginning that all paths have."""
+    return tuple(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths)))
 
 
 def _is_copy(a: Module, b: Module) -> bool:
@@ -146,14 +171,6 @@ def _grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[
 
 def _longest(prefixes: Iterable[Place], path: Place) -> Place | None:
     return max((prefix for prefix in prefixes if path[: len(prefix)] == prefix), key=len, default=None)
-
-
-def _as_path(given: Any) -> Place:
-    return as_path(_dotted(given if isinstance(given, tuple) else (given,)))
-
-
-def _dotted(path: Place) -> str:
-    return ".".join(map(str, path))
 
 
 def _listed(texts: Iterable[str], separator: str = ", ") -> str:

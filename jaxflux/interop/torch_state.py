@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
+from ..arrays import from_torch, is_float
 from ..layers.nesting import Place
 from ..paths import resolve
 from ..saving.tensor_file import read_tensors
@@ -42,6 +42,11 @@ def read_modules(source: Any, ignore: str | Iterable[str]) -> list[Module]:
         raise TypeError(
             f"expected module.state_dict() or the path of a safetensors file, but got {type(state).__name__}"
         )
+    if nested := [key for key, value in state.items() if isinstance(value, Mapping)]:
+        raise TypeError(
+            f"the state_dict's {nested[0]!r} is a dict, and no array. "
+            "If this is a whole checkpoint, pass the entry that holds the model's state_dict"
+        )
     arrays = _with_whole_weights({key: _as_array(key, state[key]) for key in _kept(list(state), ignore)})
     attention = {as_path(key)[:-1] for key in arrays if key.endswith(("in_proj_weight", "q_proj_weight"))}
     modules: dict[Place, Module] = {}
@@ -54,8 +59,14 @@ def read_modules(source: Any, ignore: str | Iterable[str]) -> list[Module]:
     return list(modules.values())
 
 
-def as_path(dotted: str) -> Place:
-    return tuple(int(part) if part.isdecimal() else part for part in dotted.split(".") if part)
+def as_path(given: Any) -> Place:
+    """From a dotted name, a position, or a tuple of those."""
+    parts = dotted(given if isinstance(given, tuple) else (given,)).split(".")
+    return tuple(int(part) if part.isdecimal() else part for part in parts if part)
+
+
+def dotted(path: Place) -> str:
+    return ".".join(map(str, path))
 
 
 def module_and_field(path: Place) -> tuple[Place, str]:
@@ -88,14 +99,10 @@ def _kept(keys: list[str], ignore: str | Iterable[str]) -> list[str]:
 
 def _as_array(key: str, value: Any) -> np.ndarray:
     """Floats come out with at least 32 bits, so that sums of biases are not rounded to fewer."""
-    if hasattr(value, "detach"):
-        # NumPy can't read PyTorch's bfloat16.
-        tensor = value.detach().cpu()
-        value = (tensor.float() if tensor.element_size() < 4 else tensor).numpy()
-    if not jnp.issubdtype((array := np.asarray(value)).dtype, jnp.number) and array.dtype != bool:
+    if not is_float(array := np.asarray(from_torch(value))):
         raise TypeError(
-            f"the state_dict's {key!r} is a {type(value).__name__}, and no array. "
-            "If this is a whole checkpoint, pass the entry that holds the model's state_dict"
+            f"the state_dict's {key!r} holds {array.dtype}, but only real floats can be taken over. "
+            "If the model needs no such array, leave it out with ignore="
         )
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 

@@ -45,7 +45,7 @@ class LayerStep(Step):
 
 def is_known(layer: layers.Layer) -> bool:
     """Whether the layer stands for one of PyTorch's, so that the axes of its arrays are known."""
-    return isinstance(_cell_or_layer(without_weight_norm(layer)), _KNOWN)
+    return isinstance(cell_or_layer(without_weight_norm(layer)), _KNOWN)
 
 
 def modules_needed(step: Step) -> dict[Place, Fields]:
@@ -65,13 +65,13 @@ def layer_params(step: Step, arrangement: Arrangement) -> Tree:
     return _translate(step, arrangement, lambda path, field, *_: step.state[path].arrays[field])
 
 
-def _cell_or_layer(layer: Any) -> layers.Layer:
+def cell_or_layer(layer: Any) -> layers.Layer:
     is_recurrent = isinstance(layer, layers.Recurrence | layers.RNN | layers.LSTM | layers.GRU | layers.GRUv3)
     return layer.cell if is_recurrent else layer
 
 
 def _translate(step: Step, arrangement: Arrangement, read_at: Read) -> Tree:
-    layer, like = _cell_or_layer(step.layer), step.params
+    layer, like = cell_or_layer(step.layer), step.params
     first, last = arrangement.input_orders[0], arrangement.input_orders[-1]
     read: Read = lambda field, *shapes: read_at((), field, *shapes)
     if not is_known(step.layer):
@@ -84,7 +84,13 @@ def _translate(step: Step, arrangement: Arrangement, read_at: Read) -> Tree:
         orders = [first] if isinstance(layer, layers.Dense) else [first, last]
         return dense_params(like, read, orders, arrangement.output_order)
     if isinstance(layer, _TABLES):
-        return {"weight": read("weight", like["weight"].shape)}
+        weight, padding = read("weight", like["weight"].shape), getattr(layer, "padding_idx", None)
+        if padding is not None and weight[padding].any():
+            raise step.refusal(
+                f"gives zeros for the index {padding}, but PyTorch's gives that row of its weight, which "
+                "isn't zero: leave out padding_idx"
+            )
+        return {"weight": weight}
     if isinstance(layer, CONVOLUTIONS):
         return _convolution(layer, like, read, arrangement.output_order)
     if isinstance(layer, layers.MultiHeadAttention):
@@ -164,7 +170,7 @@ def _per_position(step: Step, name: str, read: Read, layout: str | None) -> np.n
 
 def _as_they_are(step: Step, arrangement: Arrangement, read_at: Read) -> Tree:
     """The arrays of a user's layer have PyTorch's axes. Its operations have shown the last one's order."""
-    if isinstance(_cell_or_layer(step.layer), layers.GRUv3Cell):
+    if isinstance(cell_or_layer(step.layer), layers.GRUv3Cell):
         raise step.refusal("is no layer of PyTorch's: use jf.interop.TorchGRU")
     arrays = []
     for (path, like), order in zip(jax.tree.leaves_with_path(step.params), arrangement.input_orders):

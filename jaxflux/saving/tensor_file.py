@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 Header = dict[str, str]
 
 
@@ -20,5 +22,9 @@ def read_tensors(
             header = file.metadata() or {}
             check(path, header)
             return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except AttributeError as error:
+        if error.obj is not np:
+            raise
+        raise ValueError(f"{path} holds arrays of {error.name}, which NumPy doesn't have") from None
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or not a safetensors file: {error}") from None

@@ -16,19 +16,25 @@ DATA = {
     "one input": (LINE, {"image": X, "label": Y}),
     "several inputs": (PARTS, INPUTS | {"targets": Y}),
     "a dict of inputs": (PARTS, (INPUTS, Y)),
+    "a named tuple": (LINE, collections.namedtuple("Sample", "x y")(X, Y)),
 }
 
 
 class Tensor:
     """As much of PyTorch's as jaxflux uses."""
 
+    __torch_function__ = None
+
     def __init__(self, array):
         self.shape, self._array = array.shape, array
 
-    def detach(self):
-        return self
+    def is_floating_point(self):
+        return True
 
-    def __array__(self, dtype=None, copy=None):
+    def element_size(self):
+        return self._array.itemsize
+
+    def numpy(self, *, force):
         return self._array
 
 
@@ -44,7 +50,9 @@ class Imitation:
     def collated(self, part):
         if isinstance(part, dict):
             return collections.UserDict({name: self.collated(entry) for name, entry in part.items()})
-        return list(map(self.collated, part)) if isinstance(part, tuple) else Tensor(part)
+        if isinstance(part, tuple):
+            return getattr(part, "_make", list)(map(self.collated, part))
+        return Tensor(part)
 
 
 def pytorch(data):
@@ -68,6 +76,14 @@ def expected():
 @pytest.mark.parametrize("model, data", DATA.values(), ids=DATA)
 def test_a_loader_trains_evaluates_and_predicts(model, data, loader, expected):
     assert_close(results(model, loader(data)), expected)
+
+
+def test_tensors_that_numpy_cannot_read_are_converted():
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    x, params = 1 * torch.tensor(X, dtype=torch.bfloat16, requires_grad=True), LINE.init(0)
+    expected = LINE(params, x.detach().float().numpy())
+    assert_close(jf.predict(LINE, params, iter([{"x": x}])), expected)
+    assert_close(jf.predict(LINE, params, x), expected)
 
 
 def test_our_own_loader_takes_a_dict(expected):

@@ -91,6 +91,19 @@ class Offset(jf.Layer):
         return x + params[self.name][None]
 
 
+class Swapped(jf.Composite):
+    second: jf.Layer
+    first: jf.Layer
+
+    def compose(self, layers, x):
+        return layers.second(layers.first(x))
+
+
+class Doubled(jf.Dense):
+    def forward(self, params, x):
+        return 2 * super().forward(params, x)
+
+
 TIED = Tied(jf.Embedding(5, 4), jf.Embedding(3, 4), (jf.Dense(4, 4), jf.Dense(4, 4)))
 SELF_ATTENTION = jf.MultiHeadAttention(4, nheads=2, bias=True, return_weights=False)
 
@@ -304,6 +317,13 @@ def test_pytorchs_short_floats_and_normalised_weights(torch, dtype):
     check(jf.Dense(4, 3), state_dict, VECTORS, theirs.float()(torch.tensor(VECTORS)).detach().numpy())
 
 
+def test_a_file_that_pytorch_wrote_in_bfloat16_with_tied_weights(torch, real_nn, tmp_path):
+    torch.manual_seed(0)
+    theirs = tied(real_nn).bfloat16()
+    pytest.importorskip("safetensors.torch").save_model(theirs, tmp_path / "net")
+    check(TIED, tmp_path / "net", TOKENS, theirs.float()(torch.tensor(TOKENS)).detach().numpy())
+
+
 def test_a_normalised_weight_suits_a_plain_layer_and_any_weight_norm():
     v, g = normal(3, 4), normal(3, 1)
     expected = VECTORS @ (g * v / np.linalg.norm(v, axis=1, keepdims=True)).T
@@ -323,7 +343,7 @@ def sources(model, state_dict, **options):
 
 
 D = jf.Dense(4, 4)
-TWO = jf.Chain(D, D)
+TWO, POOL = jf.Chain(D, D), jf.MaxPool((1, 1))
 
 
 @pytest.mark.parametrize(
@@ -340,6 +360,8 @@ TWO = jf.Chain(D, D)
             [2, 3, 1, 0],
         ),
         (jf.Chain(a=D, b=D), ["a", "b"], {"names": {"a": "b", "b": "a"}}, [1, 0]),
+        (jf.Chain(b=D, a=D), ["0", "1"], {}, [1, 0]),
+        (Swapped(D, D), ["0", "1"], {"names": {"first": "0"}}, [0, 1]),
         (TWO, ["fc"], {"names": {0: "fc", 1: "fc"}}, [0, 0]),
         (D, ["head.0", "head.1", "heads", "x.y.z"], {"ignore": ["head", "*.z"]}, [2]),
     ],
@@ -370,12 +392,28 @@ def test_a_layout_that_nothing_tells_is_asked_for():
     check(model, theirs.state_dict(), LINES.reshape(2, 4, 6, 1), expected)
 
 
+def test_only_a_layout_for_a_path_overrules_the_layers():
+    model, theirs = jf.Chain(POOL, jf.flatten, jf.Dense(24, 3)), numpy_torch.Linear(24, 3)
+    first, last = (theirs(x.reshape(2, 24)) for x in (IMAGES, np.moveaxis(IMAGES, 1, -1)))
+    check(model, theirs.state_dict(), Channels(IMAGES), first, layout="sequence")
+    check(model, theirs.state_dict(), Channels(IMAGES), last, layout={1: "sequence"})
+
+
+def test_a_padding_index_needs_a_row_of_zeros():
+    model, table = jf.Embedding(5, 4, padding_idx=1), normal(5, 4)
+    with pytest.raises(ValueError, match="gives zeros for the index 1.* leave out padding_idx"):
+        check(model, {"weight": table}, TOKENS, table[TOKENS])
+    table[1] = 0
+    check(model, {"weight": table}, TOKENS, table[TOKENS])
+
+
 def test_padded_sequences_may_be_the_example():
-    model, theirs = jf.Chain(jf.LSTM(4, 3), jf.last_step), numpy_torch.LSTM(4, 3)
+    model, nn = jf.Chain(jf.Dense(4, 4, jf.tanh), jf.LSTM(4, 3), jf.last_step), numpy_torch
+    theirs = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.LSTM(4, 3))
     check(model, theirs.state_dict(), jf.Padded(STEPS, np.array([6, 2])), theirs(STEPS)[0][[0, 1], [5, 1]])
 
 
-POOL, SQUARE = jf.MaxPool((1, 1)), np.zeros((1, 4, 4, 4))
+SQUARE = np.zeros((1, 4, 4, 4))
 LSTMS = numpy_torch.LSTM(4, 4, bidirectional=True).state_dict()
 
 
@@ -384,6 +422,9 @@ LSTMS = numpy_torch.LSTM(4, 4, bidirectional=True).state_dict()
     [
         (TWO, linears("fc1", "fc2"), VECTORS, r"which of PyTorch's 'fc1', 'fc2' .* names=\{'0': 'fc1'\}"),
         (TWO, linears("a.0", "b.1"), VECTORS, "which of PyTorch's 'a.0', 'b.1'"),
+        (Swapped(D, D), linears("0", "1"), VECTORS, "which of PyTorch's '0', '1'"),
+        (jf.Parallel(jf.subtract, b=D, a=D), linears("0", "1"), VECTORS, "which of PyTorch's '0', '1'"),
+        (Doubled(4, 4), linears("a"), VECTORS, "a subclass with code of its own"),
         (jf.Chain(a=D, b=D), linears("a"), VECTORS, r"no match:\n.* at model\['b'\] needs 'weight' \(4, 4\)"),
         (jf.Chain(a=D), linears("a", "b"), VECTORS, r"left over:\n  'b.weight' \(4, 4\), 'b.bias' \(4,\)"),
         (jf.Chain(a=D), linears("a") | linears("b"), VECTORS, "left over:\n  'b.weight'"),
@@ -393,10 +434,13 @@ LSTMS = numpy_torch.LSTM(4, 4, bidirectional=True).state_dict()
         (jf.GRU(4, 2), numpy_torch.GRU(4, 2).state_dict(), STEPS, "use jf.interop.TorchGRU$"),
         (jf.GRUv3(4, 2), {}, STEPS, "no layer of PyTorch's"),
         (Offset("weight"), {}, np.zeros((1, 4, 4)), "may have PyTorch's axes or those of our layers"),
-        (jf.Chain(POOL, jf.flatten, lambda x: x[:, 1:]), {}, SQUARE, r"model\[2\] .* order of the features"),
-        (jf.Chain(POOL, jf.flatten, lambda x: x * np.arange(64)[None]), {}, SQUARE, "order of the features"),
+        (jf.Chain(POOL, jf.flatten, lambda x: x[:, 1:].sum()), {}, SQUARE, r"model\[2\] .* order of the"),
+        (jf.Chain(POOL, jf.flatten, lambda x: (x * np.arange(64)[None]).sum()), {}, SQUARE, "order of the"),
+        (jf.Chain(POOL, jf.flatten), {}, SQUARE, r"model\[1\] .* order of the features"),
+        (jf.Chain(POOL, jf.flatten, jf.LayerNorm(64, jf.glu, affine=False)), {}, SQUARE, "glu at .* order"),
         (jf.Chain(POOL, lambda x: x.reshape(1, 4, 16)), {}, SQUARE, "mixes the channels with some"),
         (jf.Chain(POOL, jf.LayerNorm(4, affine=False), jf.flatten), {}, SQUARE, "pass layout="),
+        (jf.Chain(D, jf.InstanceNorm(4), jf.flatten), linears("a"), STEPS, "pass layout="),
         (jf.LayerNorm(4, 4), {"weight": normal(4, 4), "bias": normal(4, 4)}, SQUARE[0], "pass layout="),
         (D, "net.pth", VECTORS, "pass torch.load"),
         (D, __file__, VECTORS, "not a safetensors file"),
@@ -414,6 +458,8 @@ def test_what_does_not_match_is_named(model, state_dict, x, message):
         ({"names": {0: "c"}}, "names= has 'c', but the state_dict .* at 'a', 'b'"),
         ({"ignore": "c"}, "ignore= has 'c'"),
         ({"layout": "NCHW"}, "layout must be one of"),
+        ({"layout": {0: "NCHW"}}, "layout must be one of"),
+        ({"layout": {2: "image"}}, "layout= has '2'"),
     ],
 )
 def test_a_mistaken_option_is_named(options, message):
@@ -426,6 +472,18 @@ def test_a_module_or_a_whole_checkpoint_is_no_state_dict():
         sources(D, numpy_torch.Linear(4, 4))
     with pytest.raises(TypeError, match="'model' is a dict.* whole checkpoint"):
         sources(D, {"epoch": 3, "model": linears("a")})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "complex64"])
+def test_quantised_and_complex_weights_are_refused(dtype):
+    with pytest.raises(TypeError, match=f"'a.weight' holds {dtype}"):
+        sources(D, linears("a") | {"a.weight": np.ones((4, 4), dtype)})
+
+
+def test_a_file_of_floats_that_numpy_lacks_is_refused(tmp_path):
+    safetensors.numpy.save_file({"weight": np.ones((4, 4), jnp.float8_e4m3fn)}, tmp_path / "net")
+    with pytest.raises(ValueError, match="holds arrays of float8_e4m3fn"):
+        sources(D, tmp_path / "net")
 
 
 def test_pytorchs_own_layers_train():
