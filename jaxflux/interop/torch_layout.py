@@ -7,7 +7,7 @@ same. The layers that make and read an array tell which it has.
 import collections
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def find_layouts(steps: list[Step], layout: str | Mapping[Any, str] | None) -> L
     if not isinstance(layout, Mapping):
         check_layout(layout)
         return lambda signal: told(signal) or layout
-    given = {}
+    given: dict[Signal, str] = {}
     for path, its_layout in layout.items():
         check_layout(its_layout)
         if not (there := [step for step in steps if step.place == as_path(path)]):
@@ -63,7 +63,7 @@ def _layouts_told(steps: list[Step]) -> LayoutOf:
         # PyTorch's models often move the axes for a normalisation, and back after it.
         if (not layout or isinstance(step.layer, _NORMS)) and not _moves_last_axis(step):
             for signal in arrays[:-1]:
-                if signal.shape[-1] == arrays[-1].shape[-1]:
+                if signal.shape[-1] == arrays[-1].shape[-1] or _is_operation(step, "concatenate"):
                     groups.tie(signal, arrays[-1])
     layouts = collections.defaultdict(set)
     for signal, layout in told:
@@ -80,8 +80,12 @@ def _has_space(signal: Signal) -> bool:
     return math.prod(signal.shape[1:-1]) > 1
 
 
+def _is_operation(step: Step, name: str) -> TypeGuard[OperationStep]:
+    return isinstance(step, OperationStep) and step.operation.name == name
+
+
 def _moves_last_axis(step: Step) -> bool:
-    if not (isinstance(step, OperationStep) and step.operation.name == "transpose"):
+    if not _is_operation(step, "transpose"):
         return False
     permutation = step.operation.settings["permutation"]
     return permutation[-1] != len(permutation) - 1

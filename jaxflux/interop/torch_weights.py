@@ -163,7 +163,7 @@ def _per_position(step: Step, name: str, read: Read, layout: str | None) -> np.n
     array = read(_NORM_FIELDS[name], *dict.fromkeys(shapes.values()))
     ours = {SEQUENCE: array, IMAGE: np.moveaxis(array, 0, -1)}
     fitting = {one: ours[one].reshape(shape) for one in shapes if shapes[one] == array.shape}
-    if layout is None and len(fitting) > 1 and not np.array_equal(*fitting.values()):
+    if layout is None and len(fitting) > 1 and not np.array_equal(fitting[IMAGE], fitting[SEQUENCE]):
         raise step.refusal(f"has arrays of shape {shape}, and {ASK_FOR_LAYOUT}")
     return fitting.get(layout or "", next(iter(fitting.values())))
 

@@ -204,6 +204,14 @@ CASES = {
         ),
         Channels(LINES),
     ),
+    "branches that are joined and flattened": (
+        jf.Chain(jf.SkipConnection(jf.Conv((1, 1), 2, 1), jf.vcat), jf.flatten, jf.Dense(36, 3)),
+        lambda nn: nn.Sequential(
+            nn.Net(lambda m, x: nn.cat([m.conv(x), x], 1), conv=nn.Conv2d(2, 1, (1, 1))),
+            *(nn.Flatten(), nn.Linear(36, 3)),
+        ),
+        Channels(IMAGES),
+    ),
     "a composite that flattens": (
         Fusion(jf.Conv((1, 1), 2, 2), jf.Dense(24, 24), jf.BatchNorm(26), jf.Dense(26, 3)),
         fusion,
@@ -362,6 +370,7 @@ TWO, POOL = jf.Chain(D, D), jf.MaxPool((1, 1))
         (jf.Chain(a=D, b=D), ["a", "b"], {"names": {"a": "b", "b": "a"}}, [1, 0]),
         (jf.Chain(b=D, a=D), ["0", "1"], {}, [1, 0]),
         (Swapped(D, D), ["0", "1"], {"names": {"first": "0"}}, [0, 1]),
+        (jf.Chain(b=D, a=D), ["x.a", "x.b", "y"], {"names": {"": "x"}, "ignore": "y"}, [0, 1]),
         (TWO, ["fc"], {"names": {0: "fc", 1: "fc"}}, [0, 0]),
         (D, ["head.0", "head.1", "heads", "x.y.z"], {"ignore": ["head", "*.z"]}, [2]),
     ],
