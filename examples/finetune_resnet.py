@@ -46,7 +46,7 @@ def main(folder: Any, size: int = 96, steps: int = 60) -> dict[str, float]:
     photos = jf.datasets.image_folder(folder, size)
     training, test = jf.datasets.split(photos, 0.8, seed=0)
     model, params = jf.replace_layer(*pretrained(), "fc", jf.Dense(512, len(photos.classes)), photos[0][:1])
-    data, frozen = jf.DataLoader(training, batch_size=16, shuffle=True), [slice("layer4")]
+    data, frozen = jf.DataLoader(training, batch_size=16, shuffle=True), model[:"layer4"].names
     options: dict[str, Any] = {"steps": steps, "augment": [jf.augment.flip(), jf.augment.crop(pad=4)]}
     run = jf.train(model, params, jf.logitcrossentropy, data, jf.Adam(0.001), frozen=frozen, **options)
     return jf.evaluate(model, run, test, [jf.accuracy])

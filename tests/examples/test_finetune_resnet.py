@@ -31,4 +31,4 @@ def test_the_logits_are_pytorchs(pretrained):
 
 def test_it_learns_four_kinds_of_fruit(real_data, pretrained, monkeypatch):
     monkeypatch.setattr(finetune_resnet, "pretrained", lambda: pretrained)
-    assert finetune_resnet.main(real_data("fruits-360") / "Test", size=32, steps=20)["accuracy"] >= 0.95
+    assert finetune_resnet.main(real_data("fruits-360") / "Test", size=48, steps=45)["accuracy"] >= 0.95
