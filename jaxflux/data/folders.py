@@ -58,7 +58,7 @@ def image_folder(
         )
     images = np.empty(shape, np.float32)
     # Pillow releases the interpreter's lock while it decodes. A fault or Ctrl-C cancels the photos that wait.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(os.process_cpu_count() or 1, 8)) as pool:
         list(pool.map(photos.decode, files, [sides] * len(files), images))
     return Dataset((images, labels), by_class)
 

@@ -40,7 +40,7 @@ def is_tiny(multiplications: int) -> bool:
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def default_platform() -> str:

@@ -38,8 +38,7 @@ def measure(function: Any, reading: Reading, output: Any, y: Any, weights: Any =
     if plain.__module__.endswith("_regression") or plain.__name__ in _RANKINGS.split():
         return function(y, output, **keywords)
     wanted = list(parameters)[1]
-    # Before version 1.9, the log losses called their probabilities `y_pred`.
-    wants_chances = wanted.startswith(("y_prob", "y_score")) or "log_loss" in plain.__name__
+    wants_chances = wanted.startswith(("y_prob", "y_score"))
     truth, classes, chances, scores = _as_classes(reading, output, y, only_ranks=wanted == "y_score")
     positive = parameters["pos_label"].default if "pos_label" in parameters else None
     if positive in (0, -1) and chances.ndim == 1:

@@ -25,9 +25,8 @@ class Lowering:
     def __init__(self) -> None:
         self.layers: dict[Place, Node] = {}
 
-    def run(self, program: Any, inputs: Sequence[Node], place: Place = ()) -> list[Node]:
-        jaxpr = getattr(program, "jaxpr", program)
-        values = dict(zip(jaxpr.constvars, map(_captured, getattr(program, "consts", ()))))
+    def run(self, jaxpr: Any, inputs: Sequence[Node], place: Place = ()) -> list[Node]:
+        values = dict(zip(jaxpr.constvars, map(_captured, jaxpr.consts)))
         values.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(variable: Any) -> Any:
@@ -80,11 +79,10 @@ class Lowering:
         return [select(which, *cases) for cases in zip(*results)]
 
     def _scan(self, equation: JaxprEqn, operands: list[Node], place: Place) -> Sequence[Node]:
-        # JAX's versions describe a scan's operands differently, but in all a sequence loses an axis inside.
+        # JAX's own record of the operands' roles is private, but only a sequence loses an axis inside.
         body = equation.params["jaxpr"]
-        inner = getattr(body, "jaxpr", body)
-        states = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner.outvars))  # type: ignore[attr-defined]
-        fixed = sum(a.ndim == b.aval.ndim for a, b in zip(operands, inner.invars)) - states
+        states = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, body.outvars))  # type: ignore[attr-defined]
+        fixed = sum(a.ndim == b.aval.ndim for a, b in zip(operands, body.invars)) - states
         return self.loop(
             equation.params, operands[:fixed], operands[fixed:][:states], operands[fixed + states :], place
         )

@@ -15,7 +15,7 @@ from .code import ZERO, Code, Vector
 # A row as its vectors, or a single number in every lane of one vector.
 Row = list[Vector]
 
-_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call")
+_CALLS = ("jit", "eval_jaxpr", "custom_jvp_call")
 _BINARY = {
     "add": "fadd contract",
     "add_any": "fadd contract",
@@ -99,10 +99,9 @@ def of_numbers(function: Callable[..., Any], count: int) -> Formula:
     return Formula(function, [None] * count)
 
 
-def _write(code: Code, program: Any, arguments: Sequence[Row | None], known: dict[Any, Row]) -> list[Any]:
-    jaxpr = getattr(program, "jaxpr", program)
+def _write(code: Code, jaxpr: Any, arguments: Sequence[Row | None], known: dict[Any, Row]) -> list[Any]:
     known |= {variable: row for variable, row in zip(jaxpr.invars, arguments) if row is not None}
-    known |= {v: [code.number(c)] for v, c in zip(jaxpr.constvars, getattr(program, "consts", ()))}
+    known |= {v: [code.number(c)] for v, c in zip(jaxpr.constvars, jaxpr.consts)}
     read = lambda v: [code.number(v.val)] if isinstance(v, core.Literal) else known.get(v)
     for equation in jaxpr.eqns:
         inputs: list[Any] = list(map(read, equation.invars))
