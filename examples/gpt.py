@@ -38,8 +38,8 @@ def main() -> dict[str, Any]:
 
     data = jf.DataLoader((seen[:, :-1], seen[:, 1:]), batch_size=32, shuffle=True)
     optimizer = optax.adam(optax.cosine_onecycle_schedule(STEPS, 0.01))
-    run = jf.train(model, model.init(0), jf.logitcrossentropy, data, optimizer, epochs=3)
-    for step, loss in zip(range(100, 301, 100), run.history["loss"]):
+    run = jf.train(model, model.init(0), jf.logitcrossentropy, data, optimizer, steps=STEPS, every=50)
+    for step, loss in zip(run.history["step"], run.history["loss"]):
         print(f"step {step}: loss {loss:.3f}")
 
     endings = jf.generate(model, run, unseen[:, :5], 5, key=0, temperature=0.5, top_k=3)

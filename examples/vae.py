@@ -29,13 +29,15 @@ def main() -> dict[str, float]:
     x = rng.normal(size=(4000, 2)) @ plane + NOISE * rng.normal(size=(4000, 6))
     model = VAE(jf.Chain(jf.Dense(6, 32, jf.tanh), jf.Dense(32, 4)), jf.Dense(2, 6))
 
-    def negative_elbo(params: Any, x: Any, key: jax.Array) -> jax.Array:
+    def negative_elbo(params: Any, x: Any, key: jax.Array) -> dict[str, jax.Array]:
         (rebuilt, divergence), _ = model.apply(params, x, training=True, key=key)
-        return (divergence - jax.scipy.stats.norm.logpdf(x, rebuilt, NOISE).sum(-1)).mean()
+        misfit = -jax.scipy.stats.norm.logpdf(x, rebuilt, NOISE).sum(-1)
+        return {"misfit": misfit.mean(), "divergence": divergence.mean()}
 
     data = jf.DataLoader(x, batch_size=100, shuffle=True)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, EPOCHS * len(data)))
     run = jf.minimize(negative_elbo, model.init(0), optimizer, data, epochs=EPOCHS)
+    print(run.to_frame().tail(3))
 
     # The cloud is Gaussian, so the loss of a perfect model is known.
     covariance = plane.T @ plane + NOISE**2 * np.eye(6)

@@ -53,7 +53,7 @@ def crop(
     ((5, 24, 24, 3), (5,))
     """
     check_count("crop's pad", pad, 0)
-    sides = (size, size) if isinstance(size, numbers.Number) else None if size is None else tuple(size)
+    sides = None if size is None else tuple(size) if isinstance(size, tuple | list) else (size, size)
     if sides is not None and len(sides) != 2:
         raise ValueError(f"crop's size must be one number or (height, width), but is {size!r}")
     for side in sides or ():
@@ -178,7 +178,7 @@ class _Noise(_Augmentation, builtin=True):
         if not any(map(is_float, arrays)):
             raise TypeError("noise is for inputs that are floats, but these are all integers")
         noisy = lambda a, key: a + self.std * jax.random.normal(key, a.shape, a.dtype) if is_float(a) else a
-        return structure.unflatten(map(noisy, arrays, jax.random.split(key, len(arrays)))), truth
+        return jax.tree.unflatten(structure, map(noisy, arrays, jax.random.split(key, len(arrays)))), truth
 
 
 class _Mixup(_Augmentation, builtin=True):

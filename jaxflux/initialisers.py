@@ -111,7 +111,7 @@ def _first(values: jax.Array, shape: Shape) -> jax.Array:
 
 
 def _uniform(key: jax.Array, shape: Shape, bound: float) -> jax.Array:
-    return kernels.uniform(key, shape, -abs(bound), abs(bound))
+    return kernels.uniform(key, shape, abs(bound), is_signed=True)
 
 
 @_initialiser
@@ -258,7 +258,7 @@ def rand32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> print(f"{jf.rand32(0, (100, 50)).mean():.1f}")
     0.5
     """
-    return kernels.uniform(key, shape, 0.0, 1.0)
+    return kernels.uniform(key, shape, 1.0, is_signed=False)
 
 
 @_initialiser

@@ -51,4 +51,4 @@ def epochs_of(job: Workload, batches: Sequence[Any], epochs: int) -> Iterator[Se
     """Peers' loops shuffle the order of batches that were cut beforehand, which is less work than ours."""
     rng = np.random.default_rng(0)
     for _ in range(epochs):
-        yield [batches[i] for i in rng.permutation(len(batches))] if job.shuffle else batches
+        yield [batches[i] for i in rng.permutation(len(batches)).tolist()] if job.shuffle else batches

@@ -71,11 +71,12 @@ def split(key: jax.Array, count: int = 2) -> list[jax.Array]:
     return [fold_in(key, number) for number in range(count)]
 
 
-def uniform(key: jax.Array, shape: tuple[int, ...], low: float, high: float) -> jax.Array:
-    """`jax.random.uniform`, in float32."""
-    size = math.prod(shape)
+def uniform(key: jax.Array, shape: tuple[int, ...], high: float, is_signed: bool) -> jax.Array:
+    """`jax.random.uniform` in float32, from 0 or from `-high`, with the same bits on every device."""
+    size, low = math.prod(shape), -high if is_signed else 0.0
     if (words := _on_host(key)) is None or size > _MOST_ON_HOST or not isinstance(high, float):
-        return jax.random.uniform(key, shape, jnp.float32, low, high)
+        # JAX's own scaling rounds once where it is fused, as on a CPU, and twice elsewhere.
+        return jax.random.uniform(key, shape, jnp.float32, -1.0 * is_signed, 1.0) * jnp.float32(high)
     values, step = np.empty(size, np.float32), float(np.float32(high) - np.float32(low)) / 2**_FRACTION
     for first in range(0, size, _AT_A_TIME):
         a, b = _threefry(words, np.arange(first, min(size, first + _AT_A_TIME), dtype=np.uint32))

@@ -21,9 +21,9 @@ from .weightnorm import WeightNorm
 __all__ = ["replace_layer"]
 
 
-def replace_layer(
-    model: Layer, params: Tree, path: Path, layer: Any, example: Any, *, seed: Any = 0
-) -> tuple[Layer, Tree]:
+def replace_layer[Model: Layer](
+    model: Model, params: Tree, path: Path, layer: Any, example: Any, *, seed: Any = 0
+) -> tuple[Model, Tree]:
     """The model with `layer` at `path`, and its parameters: new ones for that layer, and the old elsewhere.
 
     `path` is a name, a position, or a tuple of them that leads into nested layers. `example` is a batch of

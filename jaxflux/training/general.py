@@ -28,8 +28,8 @@ from .step import Gradient
 
 _UNCUT = (
     "microbatch= is not used, since the objective isn't proved to be a mean over the rows of its batch. If "
-    "it is one, say so: return jf.Step(loss, weight=w), where w is what the mean divides by, such as the number "
-    "of rows"
+    "it is one, say so: return jf.Step(loss, weight=w), where w is what the mean divides by, such as the "
+    "number of rows"
 )
 
 

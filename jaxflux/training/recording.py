@@ -39,7 +39,11 @@ def recorded(record: Any) -> Recorded:
 def latest_rate(optimizer: Any, opt_state: Tree) -> Any:
     """The rate of the step that led to this state."""
     members = optimizer._members() if isinstance(optimizer, OptimiserChain) else [optimizer]
-    own = [one.learning_rate for one in members if isinstance(one, Optimiser) and hasattr(one, LEARNING_RATE)]
+    own = [
+        getattr(one, LEARNING_RATE)
+        for one in members
+        if isinstance(one, Optimiser) and hasattr(one, LEARNING_RATE)
+    ]
     is_schedule = lambda node: isinstance(node, optax.ScaleByScheduleState)
     counts = [node.count for node in jax.tree.leaves(opt_state, is_schedule) if is_schedule(node)]
     injected = optax.tree_utils.tree_get_all_with_path(

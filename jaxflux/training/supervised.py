@@ -140,7 +140,7 @@ def _term(loss: Any, name: str) -> Any:
 
 def _recorded_shapes(objective: Supervised, output: Any, truth: list[Any], dtype: Any) -> dict[str, Any]:
     """Refuses a metric that can't run in the loop."""
-    shapes = {}
+    shapes: dict[str, Any] = {}
     for name, metric in objective.metrics:
         if len(truth) > 1 and not metric.takes_weights and not is_scikits(metric.function):
             raise TypeError(

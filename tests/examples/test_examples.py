@@ -5,6 +5,7 @@ import pytest
 
 from examples import (
     char_lstm,
+    diffusion,
     gan,
     gpt,
     neural_ode,
@@ -45,6 +46,12 @@ def test_the_gpt_spells_backwards(capsys):
 def test_the_vae_finds_the_distribution():
     figures = vae.main()
     assert figures["nats_from_perfect"] < 0.05 and figures["covariance_error"] < 0.05
+
+
+def test_the_diffusion_model_draws_the_ring_better_with_its_averaged_weights():
+    figures = diffusion.main()
+    assert figures["off_the_ring"] < 0.01 and figures["off_the_ring"] < figures["without_averaging"]
+    assert figures["emptiest_eighth"] > 0.1
 
 
 def test_the_neural_ode_finds_the_equation():

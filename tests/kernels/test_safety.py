@@ -176,7 +176,9 @@ def test_numbers_drawn_on_the_host_are_jax_s_own(seed, bound, shape):
     for ours, theirs in zip(kernels.split(key, 3), jax.random.split(key, 3), strict=True):
         assert ours == theirs and kernels.fold_in(ours, seed) == jax.random.fold_in(theirs, seed)
     expected = jax.random.uniform(key, shape, jnp.float32, -bound, bound)
-    np.testing.assert_array_equal(kernels.uniform(key, shape, -bound, bound), expected, strict=True)
+    # JAX does the drawing for a key that was put on a device.
+    for one in key, jax.device_put(key, jax.devices()[0]):
+        np.testing.assert_array_equal(kernels.uniform(one, shape, bound, True), expected, strict=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,8 @@ from jaxflux.runtime.plan import Plan, Workload, planned
 from jaxflux.traces.work import Work
 from jaxflux.training import job
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only jobs on a CPU share its cores")
+
 rng = np.random.default_rng(0)
 normal = lambda *shape: rng.normal(size=shape).astype("float32")
 

@@ -43,6 +43,12 @@ def plans_for(seed):
     return plans if "JAXFLUX_DRAWS" in os.environ else plans[(seed + seed // 6) % 2 :: 2]
 
 
+def exactly(function, *arguments):
+    """On a GPU, the reference's products would have fewer digits than ours."""
+    with jax.default_matmul_precision("highest"):
+        return function(*arguments)
+
+
 def check(job, actual, expected):
     assert_close(actual, expected, 1e-9 if job.dtype == np.float64 else 2e-4)
 
@@ -60,7 +66,7 @@ def twice(job):
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_train_predict_and_evaluate(job, seed):
     start, x = job.init(seed), job.whole[0]
-    expected, unweighted = job.train(start, seed), job._replace(options={})
+    expected, unweighted = exactly(job.train, start, seed), job._replace(options={})
     for name, plan in plans_for(seed):
         print("the plan:", name)
         with plan():
@@ -70,14 +76,14 @@ def test_train_predict_and_evaluate(job, seed):
             run = jf.train(job.model, first, *arguments, **options)
             check_run(job, run, expected)
             assert run.history["loss"].dtype == job.dtype
-            check(job, jf.predict(job.model, run, x), job.outputs(expected[0], x)[0])
+            check(job, jf.predict(job.model, run, x), exactly(job.outputs, expected[0], x)[0])
             figure = jf.evaluate(job.model, run, jf.DataLoader(job.whole, 7), {"loss": job.loss})["loss"]
-            check(job, figure, unweighted.judge(expected[0], job.whole)[0])
+            check(job, figure, exactly(unweighted.judge, expected[0], job.whole)[0])
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + DRAWS // 3))
 def test_train_many(job, seed):
-    expected = [job.train(job.init(member), member) for member in (3, 4)]
+    expected = [exactly(job.train, job.init(member), member) for member in (3, 4)]
     options = {"validation": job.whole, **twice(job), **job.options}
     options |= {"compute_dtype": job.dtype} if job.dtype == np.float64 else {}
     for name, plan in plans_for(seed):
@@ -106,7 +112,7 @@ def test_minimize(job, seed):
     # A step's weight declares a mean over rows, which isn't true of a model that mixes them.
     if len(job.whole) > 2 and any(f in job.references for _, f in ROWS_TOGETHER):
         options.pop("microbatch", None)
-    expected = job.train(job.init(seed), seed)
+    expected = exactly(job.train, job.init(seed), seed)
     options = {"validation": job.whole, **twice(job), **options}
     for number, (name, plan) in enumerate(plans_for(seed)):
         print("the plan:", name)

@@ -55,7 +55,8 @@ class Span(NamedTuple):
         step, epochs, position, filled = at.step + taken, 0, at.position + taken, at.filled + taken
         ends = np.empty(0, np.int64)
         if self.closes:
-            ends = np.arange(at.step + self.left_in_row(at), step + 1, self.every or self.per_epoch, np.int64)
+            first, length = at.step + int(self.left_in_row(at)), self.every or self.per_epoch
+            ends = np.arange(first, step + 1, length, dtype=np.int64)
             filled = step - int(ends[-1]) if len(ends) else filled
         # An epoch whose row the host has yet to end isn't complete.
         if self.per_epoch and (self.closes or self.every):
