@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Signature, Tree, signature, wide_dtype
-from ..descriptions import Description, parameters_of
+from ..descriptions import Description, is_builtin, parameters_of
 from ..kernels import without_tiny_forms
 from ..layers import Layer
 from ..layers.calling import inlined, setting
@@ -86,7 +86,7 @@ def sum_of(terms: Mapping[str, Any]) -> Any:
 
 def with_total(loss: Callable[..., Any]) -> Callable[..., Any]:
     """A user's loss as one that gives one number, where it may give a dict of terms."""
-    if declared(loss).function is not None:
+    if declared(loss).function is not None or is_builtin(loss):
         return loss
 
     @functools.wraps(loss)
