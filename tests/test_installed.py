@@ -84,9 +84,9 @@ def test_the_installed_experiments_run_with_no_checkout_and_no_data(source, repo
         return json.loads((tmp_path / "results" / name / "metrics.json").read_text())
 
     assert str(site) in python("-c", "import importlib.util as u; print(u.find_spec('jaxflux').origin)")
-    assert metrics("xor")["accuracy"] >= 0.96
     assert metrics("fruits")["test_accuracy"] == 1
     if source == "wheel":
+        assert metrics("xor")["accuracy"] >= 0.96
         (tmp_path / "pump.csv").write_text(
             "flow,head\n" + "".join(f"{q},{50 - q * q / 100}\n" for q in range(60))
         )

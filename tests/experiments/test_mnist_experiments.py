@@ -1,3 +1,6 @@
+import os
+
+import jax
 import pytest
 
 from experiments import mnist_cnn, mnist_device, mnist_finetune, mnist_mlp
@@ -23,6 +26,10 @@ def test_mlp_reaches_its_accuracy(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    jax.default_backend() == "cpu" and "JAXFLUX_LONG" not in os.environ,
+    reason="it is meant for an accelerator, and takes minutes on a CPU: set JAXFLUX_LONG=1",
+)
 def test_device_reaches_its_accuracy_and_reads_the_first_digit(tmp_path):
     metrics = mnist_device.run(out=tmp_path)
     assert metrics["test_accuracy"] >= 0.96 and metrics["first_prediction"] == 7

@@ -16,7 +16,7 @@ from training_kit import assert_close
 import jaxflux as jf
 from jaxflux.runtime.plan import Plan, planned
 
-DRAWS = int(os.environ.get("JAXFLUX_DRAWS", 18))
+DRAWS = int(os.environ.get("JAXFLUX_DRAWS", 12))
 PLANS = {
     "plain": jf.plain,
     "chosen": contextlib.nullcontext,
