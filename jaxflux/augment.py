@@ -38,8 +38,8 @@ def flip(*, horizontal: bool = True, vertical: bool = False, targets: bool | Non
 
 def crop(
     size: int | tuple[int, int] | None = None,
-    *,
     pad: int = 0,
+    *,
     mode: str = "constant",
     targets: bool | None = None,
 ) -> Augmentation:
@@ -75,7 +75,7 @@ def noise(std: float) -> Augmentation:
     return _Noise(_checked("noise's std", std, may_be_zero=True))
 
 
-def mixup(alpha: float = 0.2, *, classes: int | None = None) -> Augmentation:
+def mixup(alpha: float = 0.2, classes: int | None = None) -> Augmentation:
     """Blends each row with another of its batch, inputs and targets alike, in shares from Beta(alpha, alpha).
 
     Integer labels need the number of `classes`, and become shares of those.

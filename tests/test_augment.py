@@ -107,6 +107,8 @@ def test_an_augmentation_that_isnt_jax_or_gives_no_batch_is_refused():
     for augment, words in [
         (lambda batch, key: (np.flip(np.asarray(batch[0])), batch[1]), "write it in jax.numpy"),
         (lambda batch, key: batch[0], r"must give a batch \(x, y\)"),
+        (lambda batch, key: (batch[0] + np.random.normal(size=batch[0].shape), batch[1]), "NumPy's random"),
+        (jf.augment.flip, r"as in augment=jf.augment.flip\(\)"),
         (lambda batch, key: None, "gave None"),
     ]:
         with pytest.raises(TypeError, match=words):

@@ -22,6 +22,10 @@ class Common:
     (100, 7)
     """
 
+    def __new__(cls, array: Any = None) -> Any:
+        # Inside a transformation, as for slopes along the grid, the array goes to the model as it is.
+        return array if isinstance(array, jax.core.Tracer) else super().__new__(cls)
+
     def __init__(self, array: Any) -> None:
         self.array = np.array(as_array(array))
         self.array.setflags(write=False)

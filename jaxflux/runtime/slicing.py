@@ -63,7 +63,8 @@ class Sliced(Description, builtin=True):
             new = outcome_of(mean.statistics, part, number)
             weight = mean.weight + new.weight
             share = new.weight / jnp.maximum(weight, jnp.finfo(weight.dtype).tiny)
-            blend = lambda old, x: (old + (x - old) * share).astype(old.dtype)
+            # A mean over no rows may be NaN.
+            blend = lambda old, x: jnp.where(share == 0, old, old + (x - old) * share).astype(old.dtype)
             grads, figures = jax.tree.map(blend, (mean.grads, mean.figures), (new.grads, new.figures))
             return new._replace(grads=grads, figures=figures, weight=weight), None
 

@@ -137,7 +137,7 @@ def minimize(
     The objective gives a number, a dict of terms to add up, or a `Step`. Without `data`, each epoch is one
     step with `batch=None`. On the `validation` batches it runs with every layer in inference, and with
     `training=False` if it has such a parameter. Functions in `metrics` and `record` take the objective's
-    arguments. Without `validation`, `patience` and `plateau` follow a figure that it reports as `val_loss`.
+    arguments. Without `validation`, `plateau` follows a figure that it reports as `val_loss`.
     For `LevenbergMarquardt` it gives residuals, in an array or a tree of them, and the loss is the mean of
     their squares.
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from ..arrays import Signature, Tree, as_array, count_rows, map_arrays, signature, to_dtype
 from ..data.pairs import Pairs
-from ..descriptions import Description
+from ..descriptions import Description, is_builtin
 from ..layers.calling import full_precision, placeholder
 from ..layers.facts import Output
+from ..traces.formulas import formula_of
+from ..traces.graph import trace
 
 # Layers and slices fold small numbers into the step's key, so this one gives draws apart from theirs.
 _STREAM = np.uint32(2**32 - 1)
@@ -34,13 +36,21 @@ class Augment(Description, builtin=True):
     def shapes(self, batch: Signature) -> Signature:
         if not self.functions:
             return batch
+        traced = lambda: trace(lambda batch: self(batch, jax.random.key(0)), batch.abstract())
         try:
-            return signature(jax.eval_shape(lambda batch: self(batch, jax.random.key(0)), batch.abstract()))
+            graph, shapes = traced()
         except TypeError as error:
             error.add_note(
-                "augment is called as f(batch, key) in the compiled loop, so write it in jax.numpy"
+                "augment is called as f(batch, key) in the compiled loop, so write it in jax.numpy. Call a "
+                "ready-made one first, as in augment=jf.augment.flip()"
             )
             raise
+        if not is_builtin(self) and formula_of(graph) != formula_of(traced()[0]):
+            raise TypeError(
+                "augment does something else each time that it is traced, as with NumPy's random numbers. It "
+                "is compiled once, so every step would get the same ones: draw with jax.random, from its key"
+            )
+        return signature(shapes)
 
     def example(self, batch: Tree) -> Any:
         """Inputs of the shapes that a model gets for this batch, to size it by."""

@@ -57,7 +57,7 @@ class Callbacks:
 
     def __init__(self, given: Iterable[Callback] | Callback = ()) -> None:
         callbacks = [given] if callable(given) else list(given)
-        if not all(map(callable, callbacks)):
+        if not all(callable(one) and not isinstance(one, type) for one in callbacks):
             raise TypeError(f"each callback must be a function of the run, but got {callbacks}")
         throttled = [one for one in callbacks if isinstance(one, Throttled)]
         self._late = [one for one in throttled if one.catches_up]

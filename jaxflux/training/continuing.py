@@ -1,6 +1,7 @@
 """From the loop's state to a `Run` and back. What is carried over is what still means the same."""
 
 import collections
+import dataclasses
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from ..descriptions import Description
 from ..results import Run, ended_rows
 from ..runtime.programs import program
 from ..traces.formulas import combine
+from .feeds.sources import Feed
 from .job import Job
 from .loop.control import CALM_ROWS
 from .loop.means import Means
@@ -30,6 +32,7 @@ _VERSIONS = combine(jax.__version__, optax.__version__)
 _PLATEAU_MARKS = ("update", "measured", "trainable")
 # So many updates, spread over the steps to come, show whether a schedule is spent.
 _TRIALS = 64
+_ENDED = "best_of_ended_rows_"
 
 
 def marks_of(job: Job, member: int = 0) -> Cursor:
@@ -51,13 +54,15 @@ def marks_of(job: Job, member: int = 0) -> Cursor:
     return {name: np.asarray(value, np.uint32) for name, value in marks.items()}
 
 
-def to_cursor(at: Place) -> Cursor:
+def to_cursor(at: Place, feed: Feed) -> Cursor:
     """What a `Run` needs beside its marks, its parameters and its optimiser's state."""
     cursor = dict(at.state.control)
     if at.state.average is not None:
         cursor["ema_weight"] = at.state.average.weight
     if at.position or at.filled:
         cursor |= {"position": at.position, "filled": at.filled}
+    if at.position or (at.filled and feed.known is not None):
+        cursor["opening"] = feed.opening
     if at.filled:
         means = at.state.means
         cursor |= {"weight": means.weight, "weight_error": means.weight_error}
@@ -66,9 +71,18 @@ def to_cursor(at: Place) -> Cursor:
     return {name: np.asarray(value) for name, value in cursor.items()}
 
 
+def set_aside(best_params: Tree) -> Cursor:
+    """The best of the rows that have ended. A continued run goes by those, though an open row was better."""
+    return {f"{_ENDED}{i}": leaf for i, leaf in enumerate(jax.tree.leaves(best_params))}
+
+
 def resume(fresh: TrainState, run: Run, job: Job, marks: Cursor, val_loss: Callable[[Tree], Any]) -> Place:
     """The state that continues `run`, and its place within the epoch and the row."""
-    cursor = {name: np.asarray(value) for name, value in run.cursor.items()}
+    cursor = {name: np.asarray(value) for name, value in run.cursor.items() if not name.startswith(_ENDED)}
+    leaves, structure = jax.tree.flatten(run.best_params)
+    if f"{_ENDED}0" in run.cursor:
+        best = jax.tree.unflatten(structure, [run.cursor[f"{_ENDED}{i}"] for i in range(len(leaves))])
+        run = dataclasses.replace(run, best_params=best)
     is_comparable = cursor.get("versions") == _VERSIONS
     state = fresh._replace(opt_state=_carry_over(run.opt_state, fresh, job, cursor, is_comparable))
 
@@ -91,6 +105,9 @@ def resume(fresh: TrainState, run: Run, job: Job, marks: Cursor, val_loss: Calla
     state = state._replace(control=control, average=_average(fresh, run, cursor))
     at = Place(state, int(run.epoch), int(run.step), rows=len(run.history.get("loss", ())))
     if "position" not in cursor or cursor.get("batching") != marks["batching"]:
+        return at
+    if "opening" in cursor and cursor["opening"] != job.feed.opening:
+        # Other data, or an iterable that has gone on or changed its order, has no batches to skip.
         return at
 
     at, names = at._replace(position=int(cursor["position"])), list(fresh.means.values)

@@ -47,6 +47,8 @@ def divergence_error(fault: int, run: Run, job: Job, step: Any = None) -> Diverg
     sentences = [
         f"training diverged {when} epoch {run.epoch + 1}: {_CAUSES[fault].format(remedies=remedies)}"
     ]
+    if job.options.augment.functions and fault == LOSS_OR_PARAMETER:
+        sentences.append("What augment= gives isn't checked, so a NaN or a wrong label may come from there")
     if jax.debug_nans.value and step and not job.placement.spans_hosts:
         sentences += _locate(job, run.step, *step)
     return DivergenceError(". ".join([*sentences, "This error's .run holds the last finite state"]), run)

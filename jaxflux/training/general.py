@@ -37,7 +37,8 @@ def general_job(function: Objective, start: Start, data: Any, optimizer: Any, op
     if not callable(function):
         raise TypeError(f"the objective must be a function of (params, batch, key), but is {function!r}")
     placement = Placement.choose(options.devices, start.params, data if is_at_hand(data) else None)
-    feed = open_feed(data, AnyBatch(), placement, options.epochs, start.seed)
+    reader = AnyBatch()
+    feed = open_feed(reader.in_order(data), reader, placement, options.epochs, start.seed)
     shapes, batch = signature(start.params), options.augment.shapes(signature(feed.example))
     parts, solves = partition(shapes, options.frozen), is_least_squares(optimizer)
     if solves:
@@ -62,15 +63,11 @@ def general_job(function: Objective, start: Start, data: Any, optimizer: Any, op
     judged, reported = None, figures.abstract()
     if options.validation is not None:
         judge = objective_with(by_name(options.metrics, taken=("loss",)), False)
-        judged = open_general_validation(options.validation, judge, shapes, placement, plan)
+        judged = open_general_validation(options.validation, reader, judge, shapes, placement, plan)
         if "val_loss" in reported:
             raise ValueError(
                 "the objective reports a val_loss, and so would validation=: leave one of them out"
             )
-    elif options.patience is not None and "val_loss" not in reported:
-        raise ValueError(
-            "patience= needs data to judge by: pass validation=, or report a metric named val_loss"
-        )
 
     @functools.cache
     def measured() -> int:

@@ -48,7 +48,9 @@ class _Judge(Description, builtin=True):
 
     def _add_batch(self, params: Tree, batch: Any, number: Any, means: Means) -> Means:
         step = _in_inference(self.objective, params, batch, key_of(np.uint32(0), ~jnp.uint32(number)))
-        return means.add(step.metrics, step.weight)  # type: ignore[arg-type]
+        # A mean over no rows may be NaN.
+        figures = jax.tree.map(lambda a: jnp.where(step.weight == 0, 0, a), step.metrics)
+        return means.add(figures, step.weight)
 
     @staticmethod
     def scores(means: Means) -> dict[str, Any]:
@@ -61,12 +63,12 @@ def _in_inference(objective: Any, params: Tree, batch: Any, key: jax.Array) -> S
 
 
 def open_general_validation(
-    data: Any, objective: Any, shapes: Signature, placement: Placement, plan: Plan
+    data: Any, reader: AnyBatch, objective: Any, shapes: Signature, placement: Placement, plan: Plan
 ) -> Validation:
-    if is_plain(data, DataLoader):
+    if is_plain(data := reader.in_order(data), DataLoader):
         # Every row counts, in one order.
         data = DataLoader(data.data, data.batch_size)
-    feed = open_feed(repeatable(data), AnyBatch(), placement, 1, 0)
+    feed = open_feed(repeatable(data), reader, placement, 1, 0)
     example = shapes.abstract(), signature(feed.example).abstract(), jax.random.key(0)
     judge = _Judge(
         objective, signature(jax.eval_shape(functools.partial(_in_inference, objective), *example).metrics)

@@ -65,6 +65,11 @@ class Job:
             raise ValueError(
                 f"tolerance= would take the epochs in which AccumGrad({waits}) waits for convergence"
             )
+        if self.feed.tape and options.steps and not options.every and options.control != Control():
+            raise ValueError(
+                "patience=, tolerance= and plateau= go by the rows of the history, but an iterator has only "
+                "one epoch: pass every=, the number of steps in a row"
+            )
         rates = [None] * (self.start.members or 1) if self.start.rates is None else self.start.rates.tolist()
         rules = {r: rule_of(at_rate(self.optimizer, r), shapes, self.partition.frozen) for r in set(rates)}
         self.rules: list[Rule] = [rules[rate] for rate in rates]

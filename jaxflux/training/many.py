@@ -3,8 +3,8 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from .api import as_parameters, minimize, train
 from .continuing import marks_of
 from .general import general_job
 from .job import Job
+from .loop.control import Plateau
 from .objective import Objective
 from .options import Options, Start
 from .rules import check_optimizer
@@ -27,6 +28,26 @@ from .run import Runner, attach
 from .runs import Runs
 from .step import at_rate
 from .supervised import supervised_job
+
+
+class _Shared(TypedDict, total=False):
+    """`Options` as keywords, for editors."""
+
+    epochs: int | None
+    steps: int | None
+    every: int | None
+    validation: Any
+    metrics: Any
+    record: Any
+    frozen: Any
+    patience: int | None
+    tolerance: float | None
+    plateau: Plateau | None
+    augment: Any
+    ema: float | None
+    microbatch: int | None
+    compute_dtype: Any
+    devices: Any
 
 
 def train_many(
@@ -38,10 +59,9 @@ def train_many(
     params: Tree = None,
     seeds: int | Sequence[int] = 1,
     learning_rates: Sequence[float] | None = None,
-    epochs: int | None = None,
     progress: bool | None = None,
     class_weights: Any = None,
-    **options: Any,
+    **shared: Unpack[_Shared],
 ) -> Runs:
     """Trains a member for each seed and learning rate at once; the rates vary fastest.
 
@@ -50,7 +70,7 @@ def train_many(
     traced rate such as `optax.adam`. With `params`, the members start from those: one tree or `Run` for
     all, or a list or the `Runs` of an earlier call, with one for each seed. Only their parameters are taken.
 
-    `options` are those of `train`, but for callbacks and checkpoints. In JAX's 64-bit mode,
+    The other options are those of `train`, but for callbacks and checkpoints. In JAX's 64-bit mode,
     members train in float64 if the inputs are, or with `compute_dtype=jnp.float64`.
 
     >>> x = np.linspace(-1, 1, 20)[:, None]
@@ -59,7 +79,7 @@ def train_many(
     >>> [run.diverged for run in runs], runs.best() is runs[1]
     ([False, False, True], True)
     """
-    model, (data, options) = as_layer(model), _for_members("train_many", data, options | {"epochs": epochs})
+    model, (data, options) = as_layer(model), _for_members("train_many", data, shared)
     source = data if is_at_hand(data) or isinstance(data, Iterator) else Peekable(data)
     first = (
         source.peek(1) if isinstance(source, Peekable) else whole_batches(source) if is_at_hand(data) else ()
@@ -75,8 +95,8 @@ def train_many(
         return supervised_job(model, start, loss, source, optimizer, Options(**options), class_weights)
 
     def alone(params: Tree, seed: int, rule: Any) -> Run:
-        shared = {"seed": seed, "progress": False, "class_weights": class_weights, **options}
-        return train(model, params, loss, data, rule, **shared)
+        own = {"seed": seed, "progress": False, "class_weights": class_weights, **options}
+        return train(model, params, loss, data, rule, **own)
 
     given = list(params) if isinstance(params, list | Runs) else lambda seed: params
     starts = _starts(given if params is not None else lambda seed: model.init(seed, example), seeds)
@@ -92,7 +112,7 @@ def minimize_many(
     seeds: int | Sequence[int] = 1,
     learning_rates: Sequence[float] | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **shared: Unpack[_Shared],
 ) -> Runs:
     """`minimize` for each seed and learning rate at once, as `train_many` is for `train`.
 
@@ -104,7 +124,7 @@ def minimize_many(
     >>> [round(run.params.item(), 3) for run in runs]
     [-1.0, 1.0]
     """
-    data, options = _for_members("minimize_many", data, options)
+    data, options = _for_members("minimize_many", data, shared)
     job = lambda start: general_job(objective, start, data, optimizer, Options(**options))
 
     def alone(params: Tree, seed: int, rule: Any) -> Run:
@@ -115,9 +135,9 @@ def minimize_many(
     return _run(None, job, alone, starts, optimizer, learning_rates, Options(**options).widens, progress)
 
 
-def _for_members(name: str, data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _for_members(name: str, data: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The data and the options, in forms that a member which diverges can read again."""
-    if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
+    if unknown := options.keys() - _Shared.__optional_keys__:
         raise TypeError(f"{name} takes no {min(unknown)}=: it has seeds=, and no callbacks or checkpoints")
     checked = Options(**options)
     if isinstance(data, Iterator) and checked.steps is not None:
@@ -126,7 +146,7 @@ def _for_members(name: str, data: Any, options: dict[str, Any]) -> tuple[Any, di
             "Pass an object whose __iter__ starts afresh"
         )
     data = repeatable(data) if checked.epochs == 1 else data
-    return data, options | {"validation": repeatable(checked.validation)}
+    return data, {**options, "validation": repeatable(checked.validation)}
 
 
 def _starts(given: list[Tree] | Callable[[int], Tree], seeds: Any) -> list[tuple[int, Tree]]:
@@ -222,7 +242,7 @@ def _separate(runner: Runner) -> list[Run]:
         if has_stopped:
             step = int(steps[count - 1])
             epoch, position = _epoch_at(step, job.feed.per_epoch, runner.epoch_ends)
-            gone = ("open_row", "position", "filled", "weight", "mean_", "error_")
+            gone = ("open_row", "position", "filled", "weight", "mean_", "error_", "opening")
             cursor = {name: value for name, value in cursor.items() if not name.startswith(gone)}
             cursor |= {"position": np.asarray(position), "filled": np.asarray(0)} if position else {}
         history = {

@@ -76,6 +76,8 @@ class Options:
                 "metrics= needs data to judge by: pass validation=(x, y), or name the metrics in record= to "
                 "follow them on the training batches"
             )
+        if self.validation is None and self.patience is not None:
+            raise ValueError("patience= needs data to judge by: pass validation=(x, y)")
         dtype = self.compute_dtype
         if dtype is not None and jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32, jnp.float64):
             raise ValueError(

@@ -171,6 +171,11 @@ def _resolve(places: Tree, model: Layer | None, path: tuple[Any, ...]) -> Iterat
     # JAX sorts a dict's keys, so only the model knows the position of a named layer.
     ordered = list(children) or (list(entries) if isinstance(places, tuple | list) else [])
     choice = int(path[0]) if isinstance(path[0], np.integer) else path[0]
+    if isinstance(choice, slice):
+        place = lambda end: ordered.index(end) if isinstance(end, str) and end in ordered else end
+        start, stop = place(choice.start), place(choice.stop)
+        # A name that no layer has is refused below.
+        choice = next((end for end in (start, stop) if isinstance(end, str)), slice(start, stop, choice.step))
     if isinstance(choice, slice | range):
         names = ordered[choice] if isinstance(choice, slice) else [ordered[position] for position in choice]
     elif isinstance(choice, int) and not isinstance(choice, bool) and -len(ordered) <= choice < len(ordered):

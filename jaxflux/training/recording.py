@@ -1,6 +1,6 @@
 """`record=`: figures of the training batches and of the optimiser, which join the history."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +23,10 @@ class Recorded(NamedTuple):
 
 def recorded(record: Any) -> Recorded:
     """`record` holds our two names, functions, and dicts of named functions."""
-    entries = [record] if isinstance(record, str | Mapping) or callable(record) else list(record)
-    words = [entry for entry in entries if isinstance(entry, str)]
+    entries = (
+        [record] if isinstance(record, str | Mapping) or not isinstance(record, Iterable) else list(record)
+    )
+    words = [entry for entry in entries if not (callable(entry) or isinstance(entry, Mapping))]
     if unknown := [word for word in words if word not in (GRAD_NORM, LEARNING_RATE)]:
         raise ValueError(
             f'record= takes "{GRAD_NORM}", "{LEARNING_RATE}" and functions such as jf.accuracy, '

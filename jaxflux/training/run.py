@@ -13,7 +13,7 @@ from ..arrays import Tree
 from ..results import STOP, DivergenceError, Run
 from .callbacks import Callbacks
 from .checkpoints import Checkpoint
-from .continuing import marks_of, resume, to_cursor
+from .continuing import marks_of, resume, set_aside, to_cursor
 from .dispatching import Dispatcher
 from .divergence import divergence_error
 from .feeds.sources import Stretch
@@ -65,6 +65,8 @@ class Runner:
         no_losses = np.empty((0, *np.shape(job.start.seed)), job.figures.abstract()["loss"].dtype)
         # The step at which the row that hasn't ended was last written into the history.
         self._glanced = at.step if earlier and not options.length and "open_row" in earlier.cursor else None
+        # The best parameters with that row, if it is the best of some member.
+        self._open_best: Tree = None
         by_steps = options.steps is not None or options.every is not None
         self._history = History(no_losses, earlier, at.rows + self._has_open_row, by_steps)
         # Where the epochs of data of unknown length have ended.
@@ -96,14 +98,17 @@ class Runner:
             # That row will be written again.
             history, steps = {name: values.copy() for name, values in history.items()}, steps.copy()
         flags = {"open_row": self._has_open_row, "by_steps": self._history.shows_steps}
-        cursor = self.marks | to_cursor(at._replace(state=state)) | {"row_steps": steps}
+        cursor = self.marks | to_cursor(at._replace(state=state), self.job.feed) | {"row_steps": steps}
+        best = state.best_params if has_best or state.best_params is None else state.judged
+        if self._has_open_row and self._open_best is not None:
+            best, cursor = self.placement.local(self._open_best), cursor | set_aside(state.best_params)
         run = Run(
             state.params,
             state.opt_state,
             at.epoch,
             at.step,
             history,
-            state.best_params if has_best or state.best_params is None else state.judged,
+            best,
             cursor | {name: np.asarray(True) for name, holds in flags.items() if holds},
             names=self.job.start.names,
             ema_params=state.average and state.average.params,
@@ -237,8 +242,10 @@ class Runner:
 
     def _glance(self) -> None:
         """Writes the row as it would be if it ended now. It decides nothing, and so changes no result."""
-        self._history.write(self.at.rows, self._close_row()[1], np.array([self.at.step]))
-        self._glanced = self.at.step
+        closed, record = self._close_row()
+        self._history.write(self.at.rows, record, np.array([self.at.step]))
+        is_best = closed.best_params is not None and not self.placement.fetch(closed.control["waited"]).all()
+        self._open_best, self._glanced = closed.best_params if is_best else None, self.at.step
 
     def _explain_nan_metrics(self, records: dict[str, np.ndarray]) -> None:
         """In the loop a metric can only give NaN for what it refuses. On the host it says what that is."""

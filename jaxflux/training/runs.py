@@ -8,7 +8,7 @@ import numpy as np
 
 from ..layers import Ensemble, Layer
 from ..prediction import predict
-from ..results import Run, Several, ended_rows, params_of
+from ..results import Run, Several, params_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ class Runs(Several, Sequence[Run]):
         """The member that ends best in `metric`: by default `val_loss`, or `loss` without validation.
 
         Best is lowest for a loss or `rmse`, and highest for accuracy or `r2`; else say which with `highest`.
-        A member that stopped early counts with its best epoch.
+        A member that stopped early counts with its best row.
         """
         runs = self._sound()
         names = list(runs[0].history)
@@ -70,8 +70,7 @@ class Runs(Several, Sequence[Run]):
         if highest is None and not metric.endswith(("loss", "rmse", "accuracy", "r2")):
             raise ValueError(f"say whether a high {metric} is good: best({metric!r}, highest=True) or False")
         sign = -1 if (metric.endswith(("accuracy", "r2")) if highest is None else highest) else 1
-        ended = lambda run: run.history["val_loss"][: ended_rows(run) or None]
-        row = lambda run: -1 if run.best_params is None else np.nanargmin(ended(run))
+        row = lambda run: -1 if run.best_params is None else np.nanargmin(run.history["val_loss"])
         return runs[int(np.nanargmin([sign * run.history[metric][row(run)] for run in runs]))]
 
     def to_frame(self) -> pd.DataFrame:

@@ -46,8 +46,6 @@ def supervised_job(
 ) -> Job:
     if not callable(loss) or isinstance(loss, Layer):
         raise TypeError(f"the loss must be a function of (prediction, target), such as jf.mse, not {loss!r}")
-    if options.validation is None and options.patience is not None:
-        raise ValueError("patience= needs data to judge by: pass validation=(x, y)")
     has_own_weights, loss = "weights" in getattr(loss, "keywords", ()), with_total(prediction_first(loss))
     home, about = (
         Placement.choose(options.devices, start.params, data if is_at_hand(data) else None),
@@ -80,7 +78,7 @@ def supervised_job(
         return tuple((name, Metric(f, reading, activation)) for name, f in functions.items())  # type: ignore[arg-type]
 
     figures = dict.fromkeys(["loss", *terms], jax.ShapeDtypeStruct((), reader.dtype))
-    if functions := by_name(options.recorded.functions, taken=terms):
+    if functions := options.recorded.functions:
         objective = objective._with_fields(metrics=as_metrics(functions))
         figures |= _recorded_shapes(objective, output.shapes, truth, reader.dtype)
 

@@ -106,21 +106,29 @@ def test_frames_and_plots_go_by_the_step():
     assert curve.get_xdata().tolist() == [3, 6, 7] and ax.get_xlabel() == "step"
 
 
-def test_tensorboard_shows_the_history_of_the_latest_run(tmp_path):
+def test_tensorboard_gets_each_run_whole_and_apart(tmp_path):
     reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
-    def shown():
-        events = reader.EventAccumulator(str(tmp_path)).Reload()
+    def shown(number):
+        events = reader.EventAccumulator(str(tmp_path / str(number))).Reload()
         return {tag: {one.step: one.value for one in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
-    options = {"every": 2, "callbacks": [jf.TensorBoard(tmp_path), lambda run: {"own": run.step}]}
+    options = {"every": 2, "callbacks": [log := jf.TensorBoard(tmp_path), lambda run: {"own": run.step}]}
     run = line(jf.Descent(), steps=6, **options)
     run = jf.train(LINE, run, jf.mse, DATA, jf.Descent(), steps=3, **options)
-    assert shown() == run.to_frame().to_dict()
     with pytest.raises(jf.DivergenceError) as caught:
-        line(jf.Descent(1e3), epochs=99, callbacks=jf.TensorBoard(tmp_path))
+        line(jf.Descent(1e3), epochs=99, callbacks=log)
+    jf.TensorBoard(tmp_path).write(run)
     losses = caught.value.run.history["loss"]
-    assert shown()["loss"] == dict(zip(3 * np.arange(1, len(losses) + 1), losses))
+    assert shown(1) == shown(3) == run.to_frame().to_dict()
+    assert shown(2) == {"loss": dict(zip(3 * np.arange(1, len(losses) + 1), losses))}
+
+
+def test_a_recorded_metric_that_names_the_truth_first_gets_it_first():
+    run = line(jf.Descent(0), record={"truth": lambda y_true, y_pred: y_true.mean()})
+    assert_close(run.history["truth"], Y.mean())
+    with pytest.raises(ValueError, match="'errors' has the shape"):
+        line(jf.Descent(), record={"errors": lambda a, b: (a - b).sum(1)})
 
 
 def test_train_step_passes_on_the_figures():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from training_kit import CLASSES, CLASSIFIER, LINE, STATEFUL, X, Y, assert_close, assert_identical, plain_loop
 
@@ -84,6 +85,31 @@ def test_any_other_objective_stays_whole(loss):
     assert_identical(run.params, jf.minimize(*arguments).params)
 
 
+def test_a_slice_or_a_validation_batch_without_weight_adds_nothing():
+    masked = lambda p, b, key: jf.Step(((p - b[0]) ** 2 * b[1]).sum() / b[1].sum(), weight=b[1].sum())
+    batch = np.arange(6.0), np.array([0, 0, 1, 1, 1, 0.0])
+    run = jf.minimize(masked, 0.0, jf.Descent(0.5), batch, microbatch=2, validation=jf.DataLoader(batch, 2))
+    assert_close((run.params, run.history["val_loss"]), (3, 2 / 3))
+
+
+def test_frames_are_aligned_by_their_columns():
+    frame, first = pd.DataFrame(X, columns=list("abc")), lambda p, batch, key: batch[:, 0].mean() + 0 * p
+    turned = frame[list("cab")]
+    run = jf.minimize(first, 0.0, jf.Descent(), [frame, turned], validation=jf.DataLoader(turned, 16))
+    assert_close((run.history["loss"], run.history["val_loss"]), (X[:, 0].mean(),) * 2)
+    with pytest.raises(ValueError, match="a frame has the columns"):
+        jf.minimize(
+            first, 0.0, jf.Descent(), jf.DataLoader(frame), validation=frame.rename(columns={"a": "z"})
+        )
+
+
+def test_layers_are_frozen_by_a_slice_of_names():
+    model = jf.Chain(body=jf.Dense(3, 3), head=LINE)
+    run = jf.train(model, params := model.init(0), jf.mse, (X, Y), jf.Descent(), frozen=slice("head"))
+    assert_identical(run.params["body"], params["body"])
+    assert run.params["head"]["bias"].any()
+
+
 def test_mixed_precision_is_that_of_train():
     options = {"epochs": 2, "seed": 0, "compute_dtype": jnp.bfloat16}
     run = jf.minimize(fitting(STATEFUL), STATEFUL.init(0), jf.Descent(), DATA, **options)
@@ -108,6 +134,8 @@ def test_a_common_input_stays_whole(points):
     assert_close(run.params, expected)
     assert_close(jf.minimize(fitting(model), params, jf.Descent(), data).params, expected)
     assert_close(jf.predict(model, run, x), model(expected, (X, grid)))
+    slopes = [jax.grad(lambda g, f=f: model(params, (X, f(g))).sum())(grid) for f in (jf.Common, jf.identity)]
+    assert_close(*slopes)
     assert_close(run.history["val_loss"], jf.mse(model(expected, (X, grid)), y))
 
 

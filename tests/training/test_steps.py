@@ -88,7 +88,37 @@ def test_an_iterator_that_runs_out_says_so_and_keeps_the_run():
         line(None, iter(BATCHES), steps=9)
     assert_identical(caught.value.run.params, line(None, BATCHES).params)
     with pytest.raises(ValueError, match="stopped after 7 batches of an epoch, but this data has only 5"):
-        line(line(None, endless(), steps=7), iter(BATCHES), steps=1)
+        line(line(None, endless(), steps=7), itertools.islice(endless(), 5), steps=1)
+    with pytest.raises(ValueError, match="pass every="):
+        line(None, endless(), steps=9, tolerance=0.1)
+
+
+def test_the_batches_before_an_iterators_error_are_trained_on():
+    with pytest.raises(ValueError, match="batch 5") as caught:
+        line(None, iter([*BATCHES, (X[:8] * np.nan, Y[:8])]))
+    assert_identical(caught.value.run.params, line(None, BATCHES).params)
+
+
+@pytest.mark.parametrize("form", [iter, list])
+def test_other_data_is_taken_from_its_start_and_gets_a_row_of_its_own(form):
+    first, others = line(None, form(BATCHES), steps=3), [(x, -y) for x, y in BATCHES]
+    run, expected = line(first, form(others)), line(first.params, others)
+    assert_close(run.params, expected.params)
+    assert_close(run.history["loss"], np.append(first.history["loss"], expected.history["loss"]))
+
+
+def test_an_open_row_can_be_the_best_and_yet_decides_nothing(tmp_path):
+    options = {"every": 2, "validation": np.float32(3), "patience": 5, "checkpoint": tmp_path / "run"}
+    climb = lambda start, steps: jf.minimize(
+        lambda p, batch, key, training: -p if training else (p - batch) ** 2,
+        start,
+        jf.Descent(1),
+        steps=steps,
+        **options,
+    )
+    assert climb(0.0, 3).best_params == 3
+    # The unbroken run validates at 2, 4 and 6, and never at 3.
+    assert climb(jf.load(tmp_path / "run")[1], 3).best_params == 2
 
 
 def test_going_from_epochs_to_steps_keeps_the_earlier_rows_in_their_places():

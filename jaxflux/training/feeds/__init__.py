@@ -23,8 +23,28 @@ _MAPPED_LIMIT = 2**27
 class AnyBatch:
     """The reader for `minimize`: a batch is any tree of arrays."""
 
+    def __init__(self) -> None:
+        # The columns of the first frame that was seen at each place in a batch.
+        self._columns: dict[Any, list[Any]] = {}
+
     def convert(self, batch: Any, rows: int | None = None) -> Tree:
-        return map_arrays(lambda leaf: to_dtype(as_array(leaf), None, True), batch)
+        return map_arrays(lambda leaf: to_dtype(as_array(leaf), None, True), self._aligned(batch))
+
+    def in_order(self, data: Any) -> Any:
+        """`data`, with the frames that a loader was made from aligned as those of a batch are."""
+        is_named = is_plain(data, DataLoader) and data.named is not None
+        return data.holding(self._aligned(data.named)) if is_named else data
+
+    def _aligned(self, batch: Any) -> Any:
+        def align(place: Any, part: Any) -> Any:
+            if not hasattr(part, "columns"):
+                return part
+            first = self._columns.setdefault(place, own := list(part.columns))
+            if set(own) != set(first):
+                raise ValueError(f"a frame has the columns {own}, but the first in its place had {first}")
+            return part if own == first else part[first]
+
+        return jax.tree.map_with_path(align, batch, is_leaf=lambda node: isinstance(node, list))
 
     def check(self, batch: Any, name: str, rows: int | None = None) -> None:
         check_finite(batch, name)
@@ -52,6 +72,7 @@ def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int | Non
     if not isinstance(data, Iterable):
         raise TypeError(
             f"data must be a tuple, a DataLoader or an iterable of batches, not {type(data).__name__}"
+            + ". To get a generator's batches, call it" * callable(data)
         )
     return Streamed(data if isinstance(data, Peekable) else Peekable(data), reader, 0, placement)
 

@@ -1,6 +1,7 @@
 """The feeds: data that stays on the device, shuffled or not, and data that is streamed to it."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Generator, Iterator
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from ...arrays import Tree, aligned_empty, byte_size, signature
+from ...arrays import Tree, aligned_empty, byte_size, checksum, signature
 from ...data.batches import Peekable
 from ...data.loader import DataLoader
 from ...runtime.placement import Placement
@@ -62,6 +63,12 @@ class Feed:
     # Whether a stretch may run on over the end of an epoch.
     spans_epochs = False
     tape: Tape | None = None
+
+    @functools.cached_property
+    def opening(self) -> int:
+        """A checksum of the epoch's first batch as it is stored, which tells this data from other data."""
+        first, loader = self.preview()[0], self.loader
+        return checksum(first if loader is None else jax.tree.map(lambda a: a[: loader.batch_size], first))
 
     def preview(self) -> list[Tree]:
         """`known`, or else the first batches."""
@@ -153,6 +160,7 @@ class Streamed(Feed):
             return
         self.tape = data if isinstance(data, Tape) else None
         self.example = read(reader, data.peek(1)[0], "batch 0")
+        self.opening = checksum(self.example)
         if signature(self.example).rows == 1:
             self.example = largest(self.preview())
 
@@ -180,7 +188,10 @@ class Streamed(Feed):
             batches = iter(self.data)
             count = sum(1 for _ in itertools.islice(batches, position))
         for number, batch in enumerate(batches, position):
-            yield read(self.reader, batch, f"batch {number}")
+            batch = read(self.reader, batch, f"batch {number}")
+            if number == 0 and self.tape is None:
+                self.opening = checksum(batch)
+            yield batch
         if (count := self.tape.count if self.tape else count) < position:
             raise ValueError(
                 f"the run stopped after {position} batches of an epoch, but this data has only {count}. "

@@ -21,8 +21,16 @@ def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
     A stack's size depends on the shape alone, so each shape compiles once. Each batch is copied as it
     comes, since a loader may use its buffers again.
     """
-    stack, shape, filled = None, None, 0
-    for batch in batches:
+    stack, shape, filled, failure = None, None, 0, []
+
+    def until_failure() -> Iterator[Tree]:
+        # The good batches before an error are trained on.
+        try:
+            yield from batches
+        except Exception as error:
+            failure.append(error)
+
+    for batch in until_failure():
         if stack is not None and (signature(batch) != shape or filled == stack.count):
             yield stack, filled
             stack = None
@@ -40,6 +48,8 @@ def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
         filled += 1
     if stack is not None:
         yield stack, filled
+    if failure:
+        raise failure.pop()
 
 
 def prefetch[Item](items: Iterator[Item]) -> Generator[Item]:

@@ -23,7 +23,7 @@ class History:
                 shows_steps = columns.pop("step", None) is not None or shows_steps
         self.shows_steps = shows_steps
         self._columns = {name: np.array(values[:rows]) for name, values in columns.items()}
-        self._recorded = {"step"} if shows_steps else set()
+        self._recorded = {"step"}
 
     def write(self, row: int, records: dict[str, np.ndarray], steps: np.ndarray) -> None:
         """Stores the records of the rows from `row` on, which end at these steps."""

@@ -34,6 +34,12 @@ class Means(NamedTuple):
         }
 
     def add(self, figures: dict[str, Any], weight: Any) -> Means:
+        for name, old in self.values.items():
+            if jnp.shape(figures[name]) != old.shape:
+                raise ValueError(
+                    f"the figure {name!r} has the shape {old.shape} for one batch and "
+                    f"{jnp.shape(figures[name])} for another, so it has no mean. Average it over the rows"
+                )
         total, total_error = _add(self.weight, self.weight_error, weight)
         share = weight / jnp.maximum(total, jnp.finfo(total.dtype).tiny)
         new = {
