@@ -8,18 +8,21 @@ import jax
 import numpy as np
 
 from .arrays import Tree, as_array, check_count, check_precision, map_arrays, on_host, signature, wide_dtype
-from .data.batches import Peekable, inputs_of, is_loader, whole_batches
+from .columns.records import Names
+from .data.batches import Peekable, has_targets, is_loader, readings_of, whole_batches
 from .descriptions import Description, is_builtin
 from .kernels import is_debugging
 from .layers import Layer
 from .layers.calling import compute_dtype, placeholder
 from .layers.facts import INFERENCE, rows_are_independent
 from .layers.nesting import as_layer
+from .layers.sizes import SizeError
 from .results import as_one, names_in, params_of
 from .runtime.placement import Placement
 from .runtime.plan import given_plan
 from .runtime.programs import program
 from .runtime.slicing import FEW_ROWS, inference_rows
+from .traces.graph import trace
 
 __all__ = ["predict"]
 
@@ -37,24 +40,40 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     `x` may be memory-mapped, and `params` a `Run`, which stands for its best parameters if it has kept any.
     A frame's columns are found by the names that the run or the model knows. A slice has `batch_size` rows,
     or by default is sized from the model. A model of which the trace doesn't prove that it treats each row by
-    itself runs whole. If `x` is a loader, of batches as for `train` or of inputs alone, the outputs are
-    joined.
+    itself runs whole. If `x` is a loader, the outputs of its batches are joined. Targets are passed over,
+    unless the model could take them as inputs too, which is an error. A batch `(x,)` holds only inputs.
 
     >>> model = jf.Dense(3, 2)
     >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape
     (100000, 2)
     """
-    if is_loader(x):
-        return _for_batches(model, params, x, batch_size)
     model, params = as_one(model, params)
     model, names, params = as_layer(model), names_in(params), params_of(params)
-    if type(x) is not np.ndarray or x.dtype.kind != "f":
-        x = model._by_name(x, names)
-        x = (
-            model.convert(x, wide_dtype(compute_dtype(params)))
-            if isinstance(x, list)
-            else map_arrays(as_array, x)
-        )
+    if is_loader(x):
+        return _for_batches(model, params, names, x, batch_size)
+    try:
+        return _for_arrays(model, params, _as_input(model, params, names, x), batch_size)
+    except (TypeError, SizeError) as error:
+        if not has_targets(x):
+            raise
+        raise ValueError(
+            f"{error}. The dict with the keys {list(x)} went to the model whole. If it is a batch with "
+            "targets, pass only its inputs, or a list of batches: [batch]"
+        ) from error
+
+
+def _as_input(model: Layer, params: Tree, names: Names | None, x: Any) -> Any:
+    if type(x) is np.ndarray and x.dtype.kind == "f":
+        return x
+    x = model._by_name(x, names)
+    return (
+        model.convert(x, wide_dtype(compute_dtype(params)))
+        if isinstance(x, list)
+        else map_arrays(as_array, x)
+    )
+
+
+def _for_arrays(model: Layer, params: Tree, x: Any, batch_size: int | None) -> Any:
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     elif is_builtin(model) and all(a.shape[:1] <= (FEW_ROWS,) for a in jax.tree.leaves(x)):
@@ -72,16 +91,61 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     return outputs
 
 
-def _for_batches(model: Any, params: Tree, loader: Any, batch_size: int | None) -> Any:
+def _for_batches(model: Any, params: Tree, names: Names | None, loader: Any, batch_size: int | None) -> Any:
     batches = Peekable(whole_batches(loader))
     batches.peek(1)  # Refuses a loader that is empty.
-    outputs = [predict(model, params, inputs_of(batch), batch_size=batch_size) for batch in batches]
+    outputs: list[Any] = []
+    chosen: dict[tuple[str, ...], str] = {}
+    for readings in map(readings_of, batches):
+        if (form := tuple(readings)) not in chosen:
+            chosen[form] = _choose(model, params, names, readings)
+        x = _as_input(model, params, names, readings[chosen[form]])
+        outputs.append(_for_arrays(model, params, x, batch_size))
     if len(shapes := {tuple(y.shape[1:] for y in jax.tree.leaves(one)) for one in outputs}) > 1:
         raise ValueError(
             f"the outputs can't be joined, as their rows have the shapes {sorted(shapes)}: "
             "call predict for each batch"
         )
     return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+
+
+def _choose(model: Layer, params: Tree, names: Names | None, readings: dict[str, Any]) -> str:
+    """The one reading of a batch that the model takes. A model may take `a` as well as `(a, b)`."""
+    if names and names.inputs:
+        parts = lambda x: len(x) if type(x) is tuple else 0
+        readings = {code: x for code, x in readings.items() if parts(x) == len(names.parts)} or readings
+    if len(readings) == 1 and not isinstance(*readings.values(), dict):
+        return next(iter(readings))
+    fitting: dict[Any, str] = {}
+    errors: dict[str, Exception] = {}
+    for code, x in readings.items():
+        try:
+            # Readings that differ only in entries which the model never reads are one.
+            fitting.setdefault(_entries_read(model, params, _as_input(model, params, names, x)), code)
+        except Exception as error:  # noqa: BLE001 - a user's layer may refuse its input in any way
+            errors[code] = error
+    if len(fitting) == 1:
+        return next(iter(fitting.values()))
+    remedy = "Give batches that are tuples of one entry, (x,), where x is all that the model gets"
+    if fitting:
+        raise ValueError(
+            f"the model takes {' as well as '.join(fitting.values())}, so it isn't known which entries of a "
+            f"batch are its inputs and which are targets. {remedy}"
+        )
+    tried = (f"  with {code}: {error}" for code, error in errors.items())
+    problem = "the model can't take the inputs of a batch:"
+    raise ValueError("\n".join([problem, *tried, remedy])) from next(iter(errors.values()))
+
+
+def _entries_read(model: Layer, params: Tree, x: Any) -> frozenset[Any]:
+    """The paths of the arrays in `x` on which the output depends."""
+    graph, y = trace(lambda x: model(params, x), signature(x).abstract())
+    if (rows := signature(y).rows) is None or rows != len(jax.tree.leaves(x)[0]):
+        raise ValueError("the output doesn't have one row for each sample")
+    read = {*graph.outputs, *(value for one in graph.needed_for(graph.outputs) for value in one.inputs)}
+    return frozenset(
+        path for (path, _), value in zip(jax.tree.leaves_with_path(x), graph.inputs) if value in read
+    )
 
 
 def as_arrays(params: Tree) -> Tree:
@@ -105,7 +169,7 @@ def predictions(
         shapes = model, signature(params), signature(signature(few).abstract(total))
         rows = batch_size or inference_rows(*shapes, placement.platform)
         if batch_size and not rows_are_independent(*shapes, [batch_size], INFERENCE):
-            warnings.warn(uncut_warning("batch_size"), stacklevel=3)
+            warnings.warn(uncut_warning("batch_size"), stacklevel=4)
             rows = None
 
     def compiled(x: Any) -> Any:

@@ -2,11 +2,15 @@
 
 import copy
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..arrays import from_torch, is_tensor
 from ..layers.padded import Padded
+from .dataset import Dataset
 from .loader import DataLoader
 
 # The keys under which a batch that is a dict holds its targets, and the weights of its rows.
@@ -31,6 +35,9 @@ def is_at_hand(data: Any) -> bool:
 
 def is_loader(data: Any) -> bool:
     """Whether `data` gives batches, and can't be taken for an array or a tree of arrays."""
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        # A table's rows are dicts too, but of single values.
+        return any(getattr(entry, "ndim", 0) for entry in data[0].values())
     is_tree = hasattr(data, "__getitem__") and hasattr(data, "__len__") or hasattr(data, "__array__")
     return isinstance(data, Iterable) and not (is_tree or is_one_batch(data))
 
@@ -73,13 +80,33 @@ def as_parts(batch: Any) -> tuple[Any, ...]:
     return batch[:2] if batch[-1] is None else batch
 
 
-def inputs_of(batch: Any) -> Any:
-    """The inputs in a batch that is as for training, or that has no targets."""
+def readings_of(batch: Any) -> dict[str, Any]:
+    """What the inputs of a batch may be, each under the code that gives it. The first is as for training."""
     if isinstance(batch, Mapping):
-        return _sorted_entries(batch)[0]
-    if not isinstance(batch, tuple) or isinstance(batch, Padded):
-        return batch
-    return batch[0] if len(batch) == 1 else as_parts(batch)[0]
+        _sorted_entries(batch)
+        others = [name for name in batch if name in _TARGETS + _WEIGHTS]
+        inputs = [name for name in batch if name not in others]
+        choices = [inputs + list(more) for n in range(3) for more in itertools.combinations(others, n)]
+        return {
+            f"batch[{names[0]!r}]" if len(names) == 1 else f"{{key: batch[key] for key in {names}}}": (
+                _entries(batch, names)
+            )
+            for names in choices
+        }
+    if not isinstance(batch, tuple) or isinstance(batch, Padded) or not batch:
+        return {"batch": batch}
+    if isinstance(batch, Dataset):
+        return {"batch[0]": batch[0]}
+    several = {f"tuple(batch[:{count}])": batch[:count] for count in range(2, len(batch) + 1)}
+    return {"batch[0]": batch[0]} | several | ({"batch": batch} if hasattr(batch, "_fields") else {})
+
+
+def has_targets(x: Any) -> bool:
+    return isinstance(x, Mapping) and any(name in x for name in _TARGETS)
+
+
+def _entries(batch: Mapping[Any, Any], names: list[Any]) -> Any:
+    return batch[names[0]] if len(names) == 1 else {name: batch[name] for name in names}
 
 
 def _sorted_entries(batch: Mapping[Any, Any]) -> tuple[Any, list[Any], list[Any]]:
@@ -91,8 +118,19 @@ def _sorted_entries(batch: Mapping[Any, Any]) -> tuple[Any, list[Any], list[Any]
             "a batch that is a dict needs inputs, and at most one entry of targets and one of weights, but "
             f"has the inputs {inputs}, the targets {targets} and the weights {weights}. Give tuples (x, y)"
         )
-    x = batch[inputs[0]] if len(inputs) == 1 else {name: batch[name] for name in inputs}
-    return x, [batch[name] for name in targets], [batch[name] for name in weights]
+    for name in inputs if len(inputs) > 1 else ():
+        if isinstance(text := _first(batch[name]), str | bytes | os.PathLike):
+            raise TypeError(
+                f"the entry {name!r} of a batch counts as an input, but holds text such as {str(text)!r}. "
+                f"Leave it out of the batches. Targets go under one of the keys {list(_TARGETS)}"
+            )
+    return _entries(batch, inputs), [batch[name] for name in targets], [batch[name] for name in weights]
+
+
+def _first(entry: Any) -> Any:
+    if isinstance(entry, np.ndarray):
+        return next(entry.flat, None)
+    return entry[0] if isinstance(entry, list | tuple) and entry else entry
 
 
 def whole_batches(data: Any) -> Iterable[Any]:

@@ -111,3 +111,66 @@ def test_what_is_unclear_is_refused():
         jf.predict(LINE, params, iter([]))
     with pytest.raises(ValueError, match="call predict for each batch"):
         jf.predict(jf.relu, {}, iter([X, Y]))
+
+
+class Siamese(jf.Composite):
+    encoder: jf.Layer
+
+    def compose(self, layers, x):
+        return (layers.encoder(x[0]) - layers.encoder(x[1])).sum(-1, keepdims=True)
+
+
+OTHER, EITHER = X[::-1], jf.Parallel(jf.subtract, x=LINE, y=LINE)
+BY_KEYS = jf.Chain(lambda x: x["x"] - x["y"], LINE)
+
+
+@pytest.mark.parametrize(
+    "model, data, x",
+    [
+        (Siamese(LINE), (X, OTHER), (X, OTHER)),
+        (Siamese(LINE), (X, OTHER, Y), (X, OTHER)),
+        (BY_KEYS, {"x": X, "y": OTHER, "weights": Y}, {"x": X, "y": OTHER}),
+        (EITHER, (X, Y), X),
+        (EITHER, ((X, OTHER),), (X, OTHER)),
+        (EITHER, ((X, OTHER), Y), (X, OTHER)),
+    ],
+)
+def test_predict_gives_the_model_the_entries_that_it_takes(model, data, x):
+    params = model.init(0)
+    for loader in jf.DataLoader(data, 20), Imitation(data):
+        assert_close(jf.predict(model, params, loader), model(params, x))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [(X, OTHER), (X, OTHER, Y), {"x": X, "y": OTHER}, collections.namedtuple("Two", "a b")(X, OTHER)],
+)
+def test_predict_never_guesses_whether_an_entry_is_an_input(data):
+    with pytest.raises(ValueError, match=r"takes batch\[.* as well as .* tuples of one entry"):
+        jf.predict(EITHER, EITHER.init(0), Imitation(data))
+
+
+def test_a_run_that_knows_its_inputs_settles_which_they_are():
+    pd = pytest.importorskip("pandas", reason="needs pandas")
+    frames = pd.DataFrame(X, columns=list("abc")), pd.DataFrame(OTHER, columns=list("def"))
+    run = jf.train(EITHER, EITHER.init(0), jf.mse, (frames, Y), jf.Descent(0.1))
+    assert_close(jf.predict(EITHER, run, iter([frames])), EITHER(run.params, (X, OTHER)))
+
+
+def test_predict_takes_a_list_of_dicts():
+    params = LINE.init(0)
+    assert_close(jf.predict(LINE, params, list(jf.DataLoader({"x": X, "y": Y}, 20))), LINE(params, X))
+
+
+@pytest.mark.parametrize(
+    "x, message",
+    [
+        ([{"x": X, "idx": Y}], r"for key in \['x', 'idx'\]}: Dense.* got a dict"),
+        ([{"x": X[:1], "name": ["a.png"]}], "the entry 'name' .* text such as 'a.png'"),
+        (jf.DataLoader({"x": X[:1], "name": ["a.png"]}), "the entry 'name' .* text such as 'a.png'"),
+        ({"x": X, "y": Y}, r"keys \['x', 'y'\] went to the model whole.* only its inputs"),
+    ],
+)
+def test_an_entry_that_is_no_input_is_named(x, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jf.predict(LINE, LINE.init(0), x)
