@@ -12,7 +12,7 @@ from ..layers.nesting import Place, as_layer
 from ..paths import PathLike
 from .assembly import assembled, params_by_place
 from .torch_graph import Parts, take_apart
-from .torch_layout import find_layouts, find_orders
+from .torch_layout import Layout, find_layouts, find_orders
 from .torch_names import Slot, match
 from .torch_state import Module, read_modules
 from .torch_weights import layer_params, modules_needed
@@ -25,7 +25,7 @@ def params_from_torch(
     *,
     names: Mapping[Any, str] | None = None,
     ignore: str | Iterable[str] = (),
-    layout: str | Mapping[Any, str] | None = None,
+    layout: Layout = None,
 ) -> Tree:
     """The parameters with which `model` computes what the same model did in PyTorch.
 
@@ -37,7 +37,7 @@ def params_from_torch(
     that leaves a choice, `names` maps paths in the model to PyTorch's, as in `{"0": "fc1", "head": "fc2"}`.
     `ignore` lists keys or modules to leave out, and may hold `*`. Where no layer tells whether PyTorch had
     the channels first in what is flattened, `layout` says so: `"image"` for first, or `"sequence"` for last.
-    A dict from paths to layouts also overrules the layers.
+    It settles one place. For several, or to overrule the layers, give a dict from paths to layouts.
 
     >>> state_dict = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([0.5])}
     >>> jf.interop.params_from_torch(jf.Dense(2, 1), state_dict, np.zeros((1, 2)))["weight"].tolist()
@@ -60,9 +60,8 @@ def params_from_torch(
 
 
 def _slots(parts: Parts) -> list[Slot]:
-    calls = collections.Counter(step.place for step in parts.holders)
     return [
-        Slot(step, inner, fields, calls[place] > 1 or place in parts.lent)
+        Slot(step, inner, fields, place in parts.tied)
         for place, step in {step.place: step for step in parts.holders}.items()
         for inner, fields in modules_needed(step).items()
     ]

@@ -23,7 +23,8 @@ from .torch_weights import LayerStep, cell_or_layer, is_known
 
 _SCOPE, _ENTRY, _EXIT = "call:", "entry", "exit"
 
-Call = Callable[[Place, Any], Any]
+# `call(place, x, training)` gives the output of an inner layer.
+Call = Callable[[Place, Any, bool], Any]
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,16 +43,20 @@ class Parts(NamedTuple):
     fixed: list[Any]
     # The places of the layers whose arrays other code reads too.
     lent: set[Place]
+    # The places of the layers whose arrays are used more than once in one run of the model.
+    tied: set[Place]
 
 
 def take_apart(model: layers.Layer, shapes: Tree, example: Any) -> Parts:
     owners = list(_owners(Step(model, (), None, shapes)))
-    calls: list[Step] = []
-    with inlined():
-        graph, _ = trace(functools.partial(_call, calls, model, ()), shapes, example)
+    graph, calls = _traced(model, shapes, example, [False])
+    used = {value for one in graph.needed_for(graph.outputs) for value in one.inputs}
+    if not used.issuperset(graph.inputs[: len(jax.tree.leaves(shapes))]):
+        # Some arrays, such as those of an auxiliary head, may be used only in training.
+        graph, calls = _traced(model, shapes, example, [False, True])
     values = dict(zip((as_place(path) for path, _ in jax.tree.leaves_with_path(shapes)), graph.inputs))
     fixed = graph.inputs[len(values) :] + graph.outputs
-    parts = Parts(list(_steps(graph, calls, fixed)), [], fixed, set())
+    parts = Parts(list(_steps(graph, calls, fixed)), [], fixed, set(), set())
     read = {value for step in parts.steps if isinstance(step, OperationStep) for value in step.inputs}
     for owner in owners:
         arrays = [value for place, value in values.items() if place[: len(owner.place)] == owner.place]
@@ -64,8 +69,20 @@ def take_apart(model: layers.Layer, shapes: Tree, example: Any) -> Parts:
         parts.holders.extend(its or [uncalled])
         if not read.isdisjoint(arrays):
             parts.lent.add(owner.place)
+        if owner.place in parts.lent or len({step.run for step in its}) < len(its):
+            parts.tied.add(owner.place)
             fixed.extend(arrays)
     return parts
+
+
+def _traced(
+    model: layers.Layer, shapes: Tree, example: Any, modes: list[bool]
+) -> tuple[Graph, list[LayerStep]]:
+    """One graph of a run in each mode, and its calls."""
+    calls: list[LayerStep] = []
+    runs = lambda params, x: [_call(calls, model, (), params, x, training) for training in modes]
+    with inlined():
+        return trace(runs, shapes, example)[0], calls
 
 
 def _owners(step: Step) -> Iterator[Step]:
@@ -103,31 +120,39 @@ def _is_unchanged(layer: layers.Layer) -> bool:
 
 
 class _Wiring(Apply):
-    def __init__(self, parent: layers.Layer, params: Tree, call: Call) -> None:
-        super().__init__(parent, params, False, None)
+    def __init__(self, parent: layers.Layer, params: Tree, training: bool, call: Call) -> None:
+        super().__init__(parent, params, training, None)
         self._call = call
 
     def __call__(self, name: Name, x: Any, stand_in: layers.Layer | None = None) -> Any:
-        return self._call((name,), x)
+        return self._call((name,), x, self._training)
 
 
 class _Composing(Applying):
-    def __init__(self, parent: layers.Layer, params: Tree, call: Call) -> None:
+    def __init__(self, parent: layers.Layer, params: Tree, training: bool, call: Call) -> None:
         # With a key, as `compose` may draw in inference too.
-        super().__init__(parent, params, False, jax.random.key(0))
+        super().__init__(parent, params, training, jax.random.key(0))
         self._call = call
 
     def call(self, place: Place, x: Any, training: bool | None, key: Any) -> Any:
-        return self._call(place, x)
+        return self._call(place, x, self.training if training is None else training)
 
 
-def _call(calls: list[Step], layer: Any, place: Place, params: Tree, x: Any, is_reverse: bool = False) -> Any:
+def _call(
+    calls: list[LayerStep],
+    layer: Any,
+    place: Place,
+    params: Tree,
+    x: Any,
+    training: bool,
+    is_reverse: bool = False,
+) -> Any:
     """The layer's output, traced with marks that show where its call begins and ends."""
 
-    def call_inner(path: Place, x: Any) -> Any:
+    def call_inner(path: Place, x: Any, training: bool) -> Any:
         own = functools.reduce(lambda tree, name: tree[name], path, params)
         is_reverse = isinstance(layer, layers.Bidirectional) and path == ("backward",)
-        return _call(calls, layers_along(layer, path)[-1], place + path, own, x, is_reverse)
+        return _call(calls, layers_along(layer, path)[-1], place + path, own, x, training, is_reverse)
 
     calls.append(LayerStep(layer, place, None, signals(params), is_reverse=is_reverse))
     with jax.named_scope(f"{_SCOPE}{len(calls) - 1}"):
@@ -138,13 +163,13 @@ def _call(calls: list[Step], layer: Any, place: Place, params: Tree, x: Any, is_
             if activation in (None, identity):
                 return y
             # An activation may depend on the order of the features, as `glu` does, so its operations count.
-            activated = _call(calls, Function(activation), place, {}, without_lengths(y))
+            activated = _call(calls, Function(activation), place, {}, without_lengths(y), training)
             return Padded(activated, y.lengths) if isinstance(y, Padded) else activated
         if not _is_open(layer):
-            return apply_inside(layer, params, x)
+            return apply_inside(layer, params, x, training, jax.random.key(0) if training else None)
         if isinstance(layer, layers.Composite):
-            return layer.compose(Layers(_Composing(layer, params, call_inner)), x)
-        return layer.wire(_Wiring(layer, params, call_inner), x)
+            return layer.compose(Layers(_Composing(layer, params, training, call_inner)), x)
+        return layer.wire(_Wiring(layer, params, training, call_inner), x)
 
 
 def _mark(name: str, arrays: Tree) -> Tree:
@@ -152,7 +177,7 @@ def _mark(name: str, arrays: Tree) -> Tree:
         return jax.lax.optimization_barrier(arrays)
 
 
-def _steps(graph: Graph, calls: list[Step], fixed: list[Any]) -> Iterator[Step]:
+def _steps(graph: Graph, calls: list[LayerStep], fixed: list[Any]) -> Iterator[Step]:
     for one in graph.operations:
         call = calls[int([s for s in one.scopes if s.startswith(_SCOPE)][-1].removeprefix(_SCOPE))]
         if not _is_whole(call.layer):
@@ -164,4 +189,4 @@ def _steps(graph: Graph, calls: list[Step], fixed: list[Any]) -> Iterator[Step]:
         elif one.scopes[-1] == _ENTRY:
             call.x = one.inputs
         elif one.scopes[-1] == _EXIT:
-            yield dataclasses.replace(call, y=one.outputs)
+            yield dataclasses.replace(call, y=one.outputs, run=one.scopes[0])

@@ -11,6 +11,8 @@ from ..layers.base import OnFloats
 from ..layers.cells import Cell
 from ..layers.sizes import Size, check_input, check_sizes, input_size
 
+__all__ = ["PReLU", "TorchGRU", "TorchGRUCell"]
+
 
 class PReLU(OnFloats, builtin=True):
     """`x` where it is positive, and else `weight * x`, with a learnt slope for each channel of `(..., C)`.

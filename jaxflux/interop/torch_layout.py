@@ -5,6 +5,7 @@ same. The layers that make and read an array tell which it has.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
@@ -13,6 +14,7 @@ import numpy as np
 
 from .. import layers
 from ..layers.dense import OverLastAxes
+from ..layers.nesting import Place
 from ..traces.rows import ELEMENTWISE, REDUCTIONS
 from .orders import (
     CHANNEL_NORMS,
@@ -30,44 +32,117 @@ from .orders import (
 from .steps import Signal, Step
 from .torch_graph import OperationStep, Parts
 from .torch_state import as_path, dotted
-from .torch_weights import ASK_FOR_LAYOUT
 
 _NORMS = (OverLastAxes, *CHANNEL_NORMS)
 
+Layout = str | Mapping[Any, str | list[str]] | None
 LayoutOf = Callable[[Signal], str | None]
+# For each shape of a sample, the arrays that have it, each with its step.
+Doubts = dict[tuple[int, ...], dict[Signal, Step]]
 
 
-def find_layouts(steps: list[Step], layout: str | Mapping[Any, str] | None) -> LayoutOf:
-    """One `layout` holds where the layers tell none. A layout for a path holds whatever they tell."""
-    told = _layouts_told(steps)
-    if not isinstance(layout, Mapping):
-        check_layout(layout)
-        return lambda signal: told(signal) or layout
+def find_layouts(steps: list[Step], layout: Layout) -> LayoutOf:
+    """One `layout` holds at the one place where the layers tell none. One for a path overrules them."""
+    told, doubts = _layouts_told(steps), _doubts(steps)
     given: dict[Signal, str] = {}
-    for path, its_layout in layout.items():
-        check_layout(its_layout)
-        if not (there := [step for step in steps if step.place == as_path(path)]):
-            raise ValueError(f"layout= has {dotted(as_path(path))!r}, but no layer there computes anything")
-        given |= {signal: its_layout for step in there for signal in step.inputs + step.outputs}
-    return lambda signal: given.get(signal) or told(signal)
+    for path, layouts in layout.items() if isinstance(layout, Mapping) else ():
+        given |= _layouts_at(as_path(path), layouts, steps, doubts)
+    check_layout(fallback := None if isinstance(layout, Mapping) else layout)
+    layout_of = lambda signal: given.get(signal) or told(signal)
+    unknown = [
+        (path, shape, step)
+        for path, shapes in doubts.items()
+        for shape, arrays in shapes.items()
+        for signal, step in arrays.items()
+        if layout_of(signal) is None
+    ]
+    places = {(path, shape): step for path, shape, step in unknown}
+    if len(places) > bool(fallback):
+        where = " and ".join(
+            f"{step.title} handles samples of shape {shape}" for (_, shape), step in places.items()
+        )
+        raise ValueError(
+            f"{where}, and no layer tells where PyTorch had their last axis: "
+            + _ask_for_layouts({path: doubts[path] for path, _ in places}, layout_of)
+        )
+    return lambda signal: layout_of(signal) or fallback
+
+
+def _doubts(steps: list[Step]) -> dict[Place, Doubts]:
+    """By path, the arrays whose layout decides an order of weights, and which no shape gives away."""
+    doubts: dict[Place, Doubts] = {}
+    for step in steps:
+        if _is_operation(step, "reshape"):
+            deep, flat = _deep_and_flat(step)
+            matters = _is_flatten(step, deep, flat)
+        elif isinstance(step.layer, OverLastAxes) and step.params:
+            deep = step.inputs[0]
+            matters = (
+                any(a.shape == deep.shape[1:] for a in step.params.values()) and len(set(deep.shape[1:])) == 1
+            )
+        else:
+            continue
+        if matters and _has_space(deep) and deep.shape[-1] > 1:
+            doubts.setdefault(as_path(step.place), {}).setdefault(deep.shape[1:], {})[deep] = step
+    return doubts
+
+
+def _layouts_at(
+    path: Place, layouts: Any, steps: list[Step], doubts: dict[Place, Doubts]
+) -> dict[Signal, str]:
+    """A layer that joins or splits samples of several shapes takes a list, with a layout for each."""
+    if not (there := [step for step in steps if as_path(step.place) == path]):
+        raise ValueError(f"layout= has {dotted(path)!r}, but no layer there computes anything")
+    layouts, shapes = layouts if isinstance(layouts, list | tuple) else [layouts], doubts.get(path, {})
+    for layout in layouts:
+        check_layout(layout)
+    if len(layouts) != max(len(shapes), 1):
+        raise ValueError(
+            f"{there[0].title} joins or splits samples of the shapes {list(shapes)}, so layout= needs a list "
+            f"with a layout for each under {dotted(path)!r}, but has {len(layouts)}"
+        )
+    if len(layouts) == 1:
+        return {signal: layouts[0] for step in there for signal in step.inputs + step.outputs}
+    return {signal: layout for layout, arrays in zip(layouts, shapes.values()) for signal in arrays}
+
+
+def _ask_for_layouts(doubts: dict[Place, Doubts], layout_of: LayoutOf) -> str:
+    """Only what the layers tell is filled in."""
+
+    def entry(path: Place, shapes: Doubts) -> str:
+        known = [set(map(layout_of, arrays)) for arrays in shapes.values()]
+        texts = ", ".join(repr(*one) if len(one) == 1 and None not in one else "..." for one in known)
+        return f"{dotted(path)!r}: " + (f"[{texts}]" if len(shapes) > 1 else texts)
+
+    return (
+        f"pass layout={{{', '.join(itertools.starmap(entry, doubts.items()))}}}, and for each ... write "
+        "'image' if that axis came first, as channels do, or 'sequence' if it came last"
+    )
 
 
 def _layouts_told(steps: list[Step]) -> LayoutOf:
     """An array has no layout where no layer tells it, or where PyTorch must have moved its axes."""
     groups = Facts()
-    told: list[tuple[Signal, str]] = []
+    told: list[tuple[Signal, str, Step]] = []
+    reshaped: list[Signal] = []
     for step in steps:
         arrays = list(filter(_has_space, step.inputs + step.outputs))
         if layout := _layout_taken(step):
-            told += [(signal, layout) for signal in arrays]
-        # PyTorch's models often move the axes for a normalisation, and back after it.
-        if (not layout or isinstance(step.layer, _NORMS)) and not _moves_last_axis(step):
+            told += [(signal, layout, step) for signal in arrays]
+        # PyTorch's models often move the axes with a reshape, as when patches become tokens.
+        if _is_operation(step, "reshape") and len(arrays) == 2:
+            reshaped += step.outputs
+        # They also move them for a normalisation, and back after it.
+        elif (not layout or isinstance(step.layer, _NORMS)) and not _moves_last_axis(step):
             for signal in arrays[:-1]:
                 if signal.shape[-1] == arrays[-1].shape[-1] or _is_operation(step, "concatenate"):
                     groups.tie(signal, arrays[-1])
     layouts = collections.defaultdict(set)
-    for signal, layout in told:
-        layouts[groups.root(signal)].add(layout)
+    unsure = set(map(groups.root, reshaped))
+    unsure -= {groups.root(signal) for signal, _, step in told if not isinstance(step.layer, _NORMS)}
+    for signal, layout, _ in told:
+        if groups.root(signal) not in unsure:
+            layouts[groups.root(signal)].add(layout)
     # Whoever moves the features off the last axis has written the axes as PyTorch has them.
     for step in filter(_moves_last_axis, steps):
         sides = [layouts[groups.root(signal)] for signal in step.inputs + step.outputs]
@@ -169,14 +244,19 @@ def _is_even(value: Any) -> bool:
     return len(value.shape) - 1 not in axes or _is_even(x)
 
 
+def _deep_and_flat(step: OperationStep) -> list[Signal]:
+    return sorted(step.inputs[:1] + step.outputs, key=lambda signal: signal.shape[-1:])
+
+
+def _is_flatten(step: OperationStep, deep: Signal, flat: Signal) -> bool:
+    return flat.shape[-1:] == (math.prod(deep.shape[1:]),) and not step.operation.settings["dimensions"]
+
+
 def _order_reshape(step: OperationStep, orders: Facts, layout_of: LayoutOf) -> bool:
     """For a reshape that joins axes into the last one, or splits that one."""
-    deep, flat = sorted(step.inputs[:1] + step.outputs, key=lambda signal: signal.shape[-1:])
+    deep, flat = _deep_and_flat(step)
     if _has_space(deep) and deep.shape[-1] > 1:
-        is_flatten = flat.shape[-1] == math.prod(deep.shape[1:]) and not step.operation.settings["dimensions"]
-        if is_flatten and layout_of(deep) is None:
-            raise step.refusal(f"joins or splits samples of shape {deep.shape[1:]}, and {ASK_FOR_LAYOUT}")
-        if layout_of(deep) == IMAGE and not is_flatten:
+        if layout_of(deep) == IMAGE and not _is_flatten(step, deep, flat):
             raise step.refusal(
                 f"reshapes between {deep.shape} and {flat.shape}, which mixes the channels with some of the "
                 "other axes, in an order that can't be known. Move the axes to where PyTorch has them first"

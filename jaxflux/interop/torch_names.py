@@ -6,6 +6,7 @@ which the modules were made, not that in which they run.
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -36,8 +37,18 @@ class Slot:
     is_tied: bool
 
     @property
-    def path(self) -> Place:
+    def place(self) -> Place:
         return self.step.place + self.inner
+
+    @functools.cached_property
+    def path(self) -> Place:
+        """The place as a key of PyTorch's is read, in which a name of digits is a number."""
+        return as_path(self.place)
+
+    def is_named_as(self, module: Module) -> bool:
+        """Whether the module's path has those names of the slot that are digits, in their order."""
+        rest = iter(module.path)
+        return all(int(name) in rest for name in self.place if _is_digits(name))
 
     def takes(self, module: Module) -> bool:
         shapes = {field: array.shape for field, array in module.arrays.items()}
@@ -81,30 +92,30 @@ def _pair(model: Layer, slots: dict[Slot, Place], modules: dict[Module, Place]) 
     for naming in _names, _own_names:
         ours, theirs = (_grouped(items, naming(items).get) for items in (slots, modules))
         for name, group in ours.items():
-            if len(others := theirs.get(name, [])) == len(group) and _are_in_order(model, group, others):
-                pairs |= zip(group, others)
+            if len(others := theirs.get(name, [])) == len(group):
+                pairs |= zip(_in_order_of(model, group, others), others)
         slots = {slot: path for slot, path in slots.items() if slot not in pairs}
         modules = {module: path for module, path in modules.items() if module not in pairs.values()}
     for fitting, group in _grouped(slots, lambda slot: tuple(filter(slot.takes, modules))).items():
         free = [module for module in fitting if module not in pairs.values()]
-        pairs |= zip(group, _in_turn(model, group, free))
+        pairs |= _in_turn(model, group, free)
     return pairs
 
 
-def _in_turn(model: Layer, slots: list[Slot], modules: list[Module]) -> list[Module]:
+def _in_turn(model: Layer, slots: list[Slot], modules: list[Module]) -> dict[Slot, Module]:
     """The modules for slots that each of them fits, if both have an order."""
     if len(modules) > len(slots) and any(slot.is_tied for slot in slots):
         modules = [m for n, m in enumerate(modules) if not any(_is_copy(m, one) for one in modules[:n])]
     if len(modules) != len(slots):
-        return []
-    if not _are_in_order(model, slots, modules):
+        return {}
+    if not (ordered := _in_order_of(model, slots, modules)):
         ours, theirs = ([repr(dotted(item.path)) for item in items] for items in (slots, modules))
         raise ValueError(
             f"neither names nor shapes tell which of PyTorch's {_listed(theirs)} belongs to which of "
             f"{_listed(slot.step.title for slot in slots)}. Give the layers PyTorch's names, or say which "
-            f"is which, as in names={{{ours[0]}: {theirs[0]}}}"
+            f"is which: names={{{_listed(f'{path}: ...' for path in ours)}}}"
         )
-    return modules
+    return dict(zip(ordered, modules))
 
 
 def _check(slots: list[Slot], modules: list[Module], pairs: dict[Slot, Module]) -> None:
@@ -135,17 +146,39 @@ def _own_names(paths: dict[Any, Place]) -> dict[Any, Place]:
     return {item: name[shared:] for item, name in names.items()}
 
 
-def _are_in_order(model: Layer, slots: list[Slot], modules: list[Module]) -> bool:
-    """Whether numbers or a chain put each before the next. The order of a Composite's fields says nothing."""
+def _in_order_of(model: Layer, slots: list[Slot], modules: list[Module]) -> list[Slot]:
+    """The slots in the order of the modules, or none unless numbers or a chain put each before the next.
+
+    The order of a Composite's fields says nothing. Names of digits are numbers if PyTorch has them all.
+    """
+
+    def rank(slot: Slot) -> list[tuple[bool, int]]:
+        steps = zip(layers_along(model, slot.step.place), slot.step.place)
+        return [
+            (False, int(n)) if _is_digits(n) else (True, list(one.children()).index(n)) for one, n in steps
+        ]
 
     def follows(a: Slot, b: Slot) -> bool:
-        if a.step is b.step:
-            return _differ_in_a_number(a.path, b.path)
-        parent = layers_along(model, _shared([a.path, b.path]))[-1]
-        return isinstance(parent, _ORDERED) or _differ_in_a_number(a.path, b.path)
+        if _differ_in_a_number(*((a.path, b.path) if by_digits else (a.place, b.place))):
+            return True
+        return a.step is not b.step and isinstance(
+            layers_along(model, _shared([a.place, b.place]))[-1], _ORDERED
+        )
 
+    named = {slot for slot in slots if any(map(slot.is_named_as, modules))}
+    by_digits = len(named) == len(slots)
+    slots = sorted(slots, key=rank) if by_digits else slots
+    keep_names = all(slot.is_named_as(module) for slot, module in zip(slots, modules) if slot in named)
     are_numbered = all(_differ_in_a_number(a.path, b.path) for a, b in itertools.pairwise(modules))
-    return are_numbered and all(itertools.starmap(follows, itertools.pairwise(slots)))
+    return (
+        slots
+        if keep_names and are_numbered and all(itertools.starmap(follows, itertools.pairwise(slots)))
+        else []
+    )
+
+
+def _is_digits(name: Any) -> bool:
+    return isinstance(name, str) and name.isdecimal()
 
 
 def _differ_in_a_number(a: Place, b: Place) -> bool:

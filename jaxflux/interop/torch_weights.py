@@ -24,10 +24,6 @@ Fields = dict[str, tuple[Shape, ...]]
 # `read(field, *shapes)` gives the array of that field, which has one of the shapes.
 Read = Callable[..., np.ndarray]
 
-ASK_FOR_LAYOUT = (
-    "no layer tells where PyTorch had their last axis: pass layout='image' if it came first, as channels do, "
-    "or layout='sequence' if it came last"
-)
 _TABLES = (layers.Embedding, layers.EmbeddingBag)
 _KNOWN = (
     *(layers.Dense, layers.Bilinear, layers.MultiHeadAttention, layers.RNNCell, layers.LSTMCell),
@@ -41,6 +37,8 @@ class LayerStep(Step):
     """One call of a layer. `is_reverse` marks the backward half of a `Bidirectional`."""
 
     is_reverse: bool = False
+    # Tells the run in inference from the one in training.
+    run: str = ""
 
 
 def is_known(layer: layers.Layer) -> bool:
@@ -164,7 +162,10 @@ def _per_position(step: Step, name: str, read: Read, layout: str | None) -> np.n
     ours = {SEQUENCE: array, IMAGE: np.moveaxis(array, 0, -1)}
     fitting = {one: ours[one].reshape(shape) for one in shapes if shapes[one] == array.shape}
     if layout is None and len(fitting) > 1 and not np.array_equal(fitting[IMAGE], fitting[SEQUENCE]):
-        raise step.refusal(f"has arrays of shape {shape}, and {ASK_FOR_LAYOUT}")
+        raise step.refusal(
+            f"has arrays of shape {shape}, and no call tells where PyTorch had their last axis: pass "
+            "layout='image' if it came first, as channels do, or layout='sequence' if it came last"
+        )
     return fitting.get(layout or "", next(iter(fitting.values())))
 
 

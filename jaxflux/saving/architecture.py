@@ -23,7 +23,9 @@ class NeedsModel(Exception):
 @functools.cache
 def _buildable() -> dict[str, Any]:
     """All that a file may name: layers, their settings, and functions that only compute on arrays."""
-    modules = (activation_functions, initialisers, layers, losses)
+    from ..interop import torch_layers  # Importing jaxflux leaves interop out.
+
+    modules = (activation_functions, initialisers, layers, losses, torch_layers)
     named = {name: getattr(module, name) for module in modules for name in module.__all__}
     return {
         name: value
@@ -52,7 +54,7 @@ def encode(value: Any, tensors: dict[str, np.ndarray]) -> Json:
     if isinstance(value, functools.partial):
         return call("call", "partial", (value.func, *value.args), dict(sorted(value.keywords.items())))
     if isinstance(value, Description):
-        if public_name(type(value)) in _buildable():
+        if _buildable().get(type(value).__name__) is type(value):
             return call("call", type(value).__name__, *value.arguments())
         # A user's defaults may be edited between saving and loading.
         defaults = {name: encode(default, {}) for name, default in _defaults(value).items()}

@@ -352,6 +352,7 @@ def sources(model, state_dict, **options):
 
 D = jf.Dense(4, 4)
 TWO, POOL = jf.Chain(D, D), jf.MaxPool((1, 1))
+SCALES = {"32": D, "16": D, "8": D}
 
 
 @pytest.mark.parametrize(
@@ -371,6 +372,11 @@ TWO, POOL = jf.Chain(D, D), jf.MaxPool((1, 1))
         (jf.Chain(b=D, a=D), ["0", "1"], {}, [1, 0]),
         (Swapped(D, D), ["0", "1"], {"names": {"first": "0"}}, [0, 1]),
         (jf.Chain(b=D, a=D), ["x.a", "x.b", "y"], {"names": {"": "x"}, "ignore": "y"}, [0, 1]),
+        (jf.Chain(**SCALES), ["16", "32", "8"], {}, [0, 1, 2]),
+        (jf.Parallel(jf.add, **SCALES), ["x.16", "x.32", "x.8"], {}, [0, 1, 2]),
+        (jf.Chain(**SCALES), ["0", "1", "2"], {}, [1, 0, 2]),
+        (jf.Chain(**SCALES), ["a", "b", "c"], {"names": {"16": "c", 32: "a"}}, [2, 0, 1]),
+        (jf.Chain(**{"1": TWO, "0": TWO}), ["0.0", "0.1", "1.0", "1.1"], {}, [0, 1, 2, 3]),
         (TWO, ["fc"], {"names": {0: "fc", 1: "fc"}}, [0, 0]),
         (D, ["head.0", "head.1", "heads", "x.y.z"], {"ignore": ["head", "*.z"]}, [2]),
     ],
@@ -394,7 +400,7 @@ def test_a_file_with_tied_weights(tmp_path, dtype):
 def test_a_layout_that_nothing_tells_is_asked_for():
     model, theirs = jf.Chain(jf.flatten, jf.Dense(24, 3)), numpy_torch.Linear(24, 3)
     expected = theirs(LINES.reshape(2, 24))
-    with pytest.raises(ValueError, match=r"flatten at model\[0\] .* pass layout='image'"):
+    with pytest.raises(ValueError, match=r"flatten at model\[0\] .* pass layout=\{'0': \.\.\.\}"):
         check(model, theirs.state_dict(), LINES, expected)
     check(model, theirs.state_dict(), Channels(LINES), expected, layout="image")
     check(model, theirs.state_dict(), LINES, expected, layout="sequence")
@@ -406,6 +412,74 @@ def test_only_a_layout_for_a_path_overrules_the_layers():
     first, last = (theirs(x.reshape(2, 24)) for x in (IMAGES, np.moveaxis(IMAGES, 1, -1)))
     check(model, theirs.state_dict(), Channels(IMAGES), first, layout="sequence")
     check(model, theirs.state_dict(), Channels(IMAGES), last, layout={1: "sequence"})
+
+
+def to_tokens(x):
+    return x.reshape(len(x), -1, x.shape[-1])
+
+
+def test_patches_that_became_tokens_need_a_layout():
+    model, theirs = jf.Chain(POOL, to_tokens, jf.flatten, jf.Dense(24, 3)), numpy_torch.Linear(24, 3)
+    expected = theirs(IMAGES.reshape(2, 2, 12).swapaxes(1, 2).reshape(2, 24))
+    with pytest.raises(ValueError, match=r"pass layout=\{'2': \.\.\.\}"):
+        check(model, theirs.state_dict(), Channels(IMAGES), expected)
+    check(model, theirs.state_dict(), Channels(IMAGES), expected, layout="sequence")
+
+
+class Keypoints(jf.Composite):
+    body: jf.Layer
+    head: jf.Layer
+
+    def compose(self, layers, x):
+        return layers.head(jf.flatten(layers.body(x))).reshape(-1, 5, 2)
+
+
+@pytest.mark.parametrize(
+    "model, wrong, message, right",
+    [
+        (
+            jf.Chain(jf.flatten, jf.Dense(24, 10), lambda y: y.reshape(-1, 5, 2)),
+            "image",
+            r"pass layout=\{'0': \.\.\., '2': \.\.\.\}",
+            {0: "image", 2: "sequence"},
+        ),
+        (Keypoints(POOL, jf.Dense(24, 10)), None, r"pass layout=\{'': \['image', \.\.\.\]\}", "sequence"),
+        (
+            Keypoints(POOL, jf.Dense(24, 10)),
+            {"": "sequence"},
+            r"shapes \[\(3, 4, 2\), \(5, 2\)\].* a list",
+            {"": ["image", "sequence"]},
+        ),
+    ],
+)
+def test_one_layout_never_settles_two_places(model, wrong, message, right):
+    theirs = numpy_torch.Linear(24, 10)
+    expected = theirs(IMAGES.reshape(2, 24)).reshape(2, 5, 2)
+    with pytest.raises(ValueError, match=message):
+        check(model, theirs.state_dict(), Channels(IMAGES), expected, layout=wrong)
+    check(model, theirs.state_dict(), Channels(IMAGES), expected, layout=right)
+
+
+class Auxiliary(jf.Composite):
+    head: jf.Layer
+    aux: jf.Layer
+
+    def compose(self, layers, x):
+        return layers.head(x) + (layers.aux(x) if layers.training else 0)
+
+
+def test_layers_that_run_only_in_training_are_reordered():
+    nn, dense = numpy_torch, jf.Dense(24, 3)
+    model = jf.Chain(POOL, jf.flatten, Auxiliary(dense, jf.Chain(Offset(), dense)))
+    aux = nn.Sequential(nn.Net(lambda m, x: x + m.offset, offset=nn.Parameter(normal(24))), nn.Linear(24, 3))
+    theirs = nn.Net(lambda m, x: m.head(x) + m.aux(x), head=nn.Linear(24, 3), aux=aux)
+    x, state_dict = np.moveaxis(IMAGES, 1, -1), theirs.state_dict()
+    y, _ = model.apply(params_from_torch(model, state_dict, x), x, training=True)
+    np.testing.assert_allclose(y, theirs(IMAGES.reshape(2, 24)), atol=2e-5, rtol=0)
+    # The head runs in both modes, which doesn't make it tied.
+    copies = {f"copy.{field}": state_dict[f"head.{field}"] for field in ("weight", "bias")}
+    with pytest.raises(ValueError, match="left over:\n  'copy.weight'"):
+        params_from_torch(model, state_dict | copies, x)
 
 
 def test_a_padding_index_needs_a_row_of_zeros():
@@ -429,7 +503,14 @@ LSTMS = numpy_torch.LSTM(4, 4, bidirectional=True).state_dict()
 @pytest.mark.parametrize(
     "model, state_dict, x, message",
     [
-        (TWO, linears("fc1", "fc2"), VECTORS, r"which of PyTorch's 'fc1', 'fc2' .* names=\{'0': 'fc1'\}"),
+        (
+            TWO,
+            linears("fc1", "fc2"),
+            VECTORS,
+            r"which of PyTorch's 'fc1', 'fc2' .* names=\{'0': \.\.\., '1': \.\.\.\}$",
+        ),
+        (jf.Chain(**SCALES), linears("8", "9", "10"), VECTORS, "which of PyTorch's '8', '9', '10'"),
+        (jf.Parallel(jf.add, **SCALES), linears("0", "1", "2"), VECTORS, "which of PyTorch's '0', '1', '2'"),
         (TWO, linears("a.0", "b.1"), VECTORS, "which of PyTorch's 'a.0', 'b.1'"),
         (Swapped(D, D), linears("0", "1"), VECTORS, "which of PyTorch's '0', '1'"),
         (jf.Parallel(jf.subtract, b=D, a=D), linears("0", "1"), VECTORS, "which of PyTorch's '0', '1'"),
@@ -449,6 +530,7 @@ LSTMS = numpy_torch.LSTM(4, 4, bidirectional=True).state_dict()
         (jf.Chain(POOL, jf.flatten, jf.LayerNorm(64, jf.glu, affine=False)), {}, SQUARE, "glu at .* order"),
         (jf.Chain(POOL, lambda x: x.reshape(1, 4, 16)), {}, SQUARE, "mixes the channels with some"),
         (jf.Chain(POOL, jf.LayerNorm(4, affine=False), jf.flatten), {}, SQUARE, "pass layout="),
+        (jf.Chain(POOL, to_tokens, jf.InstanceNorm(4), jf.flatten), {}, SQUARE, "pass layout="),
         (jf.Chain(D, jf.InstanceNorm(4), jf.flatten), linears("a"), STEPS, "pass layout="),
         (jf.LayerNorm(4, 4), {"weight": normal(4, 4), "bias": normal(4, 4)}, SQUARE[0], "pass layout="),
         (D, "net.pth", VECTORS, "pass torch.load"),
@@ -500,3 +582,9 @@ def test_pytorchs_own_layers_train():
     x = jf.Padded(STEPS, np.array([6, 2]))
     run = jf.train(model, start := model.init(0), jf.mse, (x, np.ones((2, 3))), jf.Descent(0.1), epochs=2)
     assert all((new != old).any() for new, old in zip(*map(jax.tree.leaves, (run.params, start))))
+
+
+def test_pytorchs_own_layers_load_without_their_model(tmp_path):
+    model = jf.Chain(TorchGRU(4, 3), PReLU(3), jf.Recurrence(TorchGRUCell(3, 2)))
+    jf.save(tmp_path / "net", model, model.init(0))
+    assert jf.load(tmp_path / "net")[0] == model
