@@ -114,7 +114,7 @@ def _choose(model: Layer, params: Tree, names: Names | None, readings: dict[str,
     if names and names.inputs:
         parts = lambda x: len(x) if type(x) is tuple else 0
         readings = {code: x for code, x in readings.items() if parts(x) == len(names.parts)} or readings
-    if len(readings) == 1 and not isinstance(*readings.values(), dict):
+    if len(readings) == 1 and not any(isinstance(x, dict) for x in readings.values()):
         return next(iter(readings))
     fitting: dict[Any, str] = {}
     errors: dict[str, Exception] = {}

@@ -77,6 +77,8 @@ def as_parts(batch: Any) -> tuple[Any, ...]:
     if not isinstance(batch, tuple) or len(batch) not in (2, 3):
         found = f"a tuple of {len(batch)}" if isinstance(batch, tuple) else type(batch).__name__
         raise TypeError(f"a batch must be a tuple (x, y) or (x, y, weights), or a dict, but got {found}")
+    if len(batch) == 3:
+        _refuse_text(batch[2], "the third entry of a batch counts as weights")
     return batch[:2] if batch[-1] is None else batch
 
 
@@ -119,18 +121,14 @@ def _sorted_entries(batch: Mapping[Any, Any]) -> tuple[Any, list[Any], list[Any]
             f"has the inputs {inputs}, the targets {targets} and the weights {weights}. Give tuples (x, y)"
         )
     for name in inputs if len(inputs) > 1 else ():
-        if isinstance(text := _first(batch[name]), str | bytes | os.PathLike):
-            raise TypeError(
-                f"the entry {name!r} of a batch counts as an input, but holds text such as {str(text)!r}. "
-                f"Leave it out of the batches. Targets go under one of the keys {list(_TARGETS)}"
-            )
+        _refuse_text(batch[name], f"the entry {name!r} of a batch counts as an input")
     return _entries(batch, inputs), [batch[name] for name in targets], [batch[name] for name in weights]
 
 
-def _first(entry: Any) -> Any:
-    if isinstance(entry, np.ndarray):
-        return next(entry.flat, None)
-    return entry[0] if isinstance(entry, list | tuple) and entry else entry
+def _refuse_text(entry: Any, role: str) -> None:
+    values = entry.flat if isinstance(entry, np.ndarray) else entry if isinstance(entry, list | tuple) else ()
+    if isinstance(first := next(iter(values), None), str | os.PathLike):
+        raise TypeError(f"{role}, but holds text such as {str(first)!r}: leave it out of the batches")
 
 
 def whole_batches(data: Any) -> Iterable[Any]:

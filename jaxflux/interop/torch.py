@@ -25,6 +25,7 @@ def params_from_torch(
     *,
     names: Mapping[Any, str] | None = None,
     ignore: str | Iterable[str] = (),
+    transposed: str | Iterable[str] = (),
     layout: Layout = None,
 ) -> Tree:
     """The parameters with which `model` computes what the same model did in PyTorch.
@@ -35,9 +36,10 @@ def params_from_torch(
 
     Layers are matched by name, by the order of PyTorch's numbers, or by a shape that only one has. Where
     that leaves a choice, `names` maps paths in the model to PyTorch's, as in `{"0": "fc1", "head": "fc2"}`.
-    `ignore` lists keys or modules to leave out, and may hold `*`. Where no layer tells whether PyTorch had
-    the channels first in what is flattened, `layout` says so: `"image"` for first, or `"sequence"` for last.
-    It settles one place. For several, or to overrule the layers, give a dict from paths to layouts.
+    `ignore` lists keys or modules to leave out, and `transposed` those whose matrices are `(in, out)`, as in
+    GPT-2. Both may hold `*`. Where no layer tells whether PyTorch had the channels first in what is
+    flattened, `layout` says so: `"image"` for first, or `"sequence"` for last. That settles one place. For
+    several, or to overrule the layers, give a dict from paths to layouts.
 
     >>> state_dict = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([0.5])}
     >>> jf.interop.params_from_torch(jf.Dense(2, 1), state_dict, np.zeros((1, 2)))["weight"].tolist()
@@ -45,7 +47,7 @@ def params_from_torch(
     """
     if example is None:
         raise TypeError("params_from_torch needs a batch of the model's inputs as the example, but got None")
-    model, modules = as_layer(model), read_modules(state_dict, ignore)
+    model, modules = as_layer(model), read_modules(state_dict, ignore, transposed)
     example = placeholder(model.convert(example, None))
     shapes = jax.eval_shape(lambda: model.init(0, example))
     parts = take_apart(model, shapes, example)

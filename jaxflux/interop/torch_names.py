@@ -11,6 +11,8 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..layers import Bidirectional, Chain, Layer, PairwiseFusion
 from ..layers.nesting import Place
 from ..layers.places import layers_along
@@ -131,7 +133,14 @@ def _check(slots: list[Slot], modules: list[Module], pairs: dict[Slot, Module]) 
     if any(sections.values()):
         lists = (f"{title}:\n  " + _listed(lines, "\n  ") for title, lines in sections.items() if lines)
         hint = "Say which is which with names=, and leave arrays out with ignore="
+        if any(_is_transposed(module, slot) for slot, module in pairs.items()):
+            hint += ". If weights are (in, out), list all such modules in transposed=, the square ones too"
         raise ValueError("\n".join(["the state_dict doesn't fit the model.", *lists, hint]))
+
+
+def _is_transposed(module: Module, slot: Slot) -> bool:
+    shape, wanted = np.shape(module.arrays.get("weight", 0)), slot.fields.get("weight", ())
+    return len(shape) == 2 and shape not in wanted and shape[::-1] in wanted
 
 
 def _names(paths: dict[Any, Place]) -> dict[Any, Place]:

@@ -15,6 +15,8 @@ from ..layers.nesting import Place
 from ..paths import resolve
 from ..saving.tensor_file import read_tensors
 
+Patterns = str | Iterable[str]
+
 _FIELDS = re.compile(
     r"(in_proj_|[qkv]_proj_)?(weight|bias)|running_(mean|var)|(?P<recurrent>(weight|bias)_[ih]h)"
     r"(_l(?P<depth>\d+)(?P<reverse>_reverse)?)?"
@@ -35,7 +37,7 @@ class Module:
         return ", ".join(f"{self.keys[field]!r} {array.shape}" for field, array in self.arrays.items())
 
 
-def read_modules(source: Any, ignore: str | Iterable[str]) -> list[Module]:
+def read_modules(source: Any, ignore: Patterns, transposed: Patterns) -> list[Module]:
     """Each layer of a stacked or bidirectional recurrent module is a module of its own."""
     state = _read_file(resolve(source)) if isinstance(source, str | os.PathLike) else source
     if not isinstance(state, Mapping):
@@ -48,6 +50,8 @@ def read_modules(source: Any, ignore: str | Iterable[str]) -> list[Module]:
             "If this is a whole checkpoint, pass the entry that holds the model's state_dict"
         )
     arrays = _with_whole_weights({key: _as_array(key, state[key]) for key in _kept(list(state), ignore)})
+    for key in _matching("transposed", transposed, list(arrays)):
+        arrays[key] = arrays[key].T if arrays[key].ndim == 2 else arrays[key]
     attention = {as_path(key)[:-1] for key in arrays if key.endswith(("in_proj_weight", "q_proj_weight"))}
     modules: dict[Place, Module] = {}
     for key, array in arrays.items():
@@ -87,14 +91,19 @@ def _read_file(path: Path) -> dict[str, Any]:
     return {alias: arrays[key] for alias, key in header.items() if key in arrays and "." in alias} | arrays
 
 
-def _kept(keys: list[str], ignore: str | Iterable[str]) -> list[str]:
-    left_out = {key for key in keys if key.rpartition(".")[2] == "num_batches_tracked"}
-    for pattern in [ignore] if isinstance(ignore, str) else ignore:
-        found = [key for key in keys if fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*")]
-        if not found:
-            raise ValueError(f"ignore= has {pattern!r}, but the state_dict has no such key")
-        left_out.update(found)
-    return [key for key in keys if key not in left_out]
+def _kept(keys: list[str], ignore: Patterns) -> list[str]:
+    left_out = _matching("ignore", ignore, keys)
+    return [key for key in keys if key not in left_out and key.rpartition(".")[2] != "num_batches_tracked"]
+
+
+def _matching(option: str, patterns: Patterns, keys: list[str]) -> set[str]:
+    """The keys that the patterns name, or whose modules they do."""
+    matching: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not (found := [key for key in keys if fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*")]):
+            raise ValueError(f"{option}= has {pattern!r}, but the state_dict has no such key")
+        matching.update(found)
+    return matching
 
 
 def _as_array(key: str, value: Any) -> np.ndarray:

@@ -107,6 +107,8 @@ def test_what_is_unclear_is_refused():
         jf.evaluate(LINE, params, [{"image": X, "digit": Y}], [jf.mse])
     with pytest.raises(TypeError, match=r"the targets \['y', 'label'\]"):
         jf.evaluate(LINE, params, [{"x": X, "y": X, "label": Y}], [jf.mse])
+    with pytest.raises(TypeError, match="third entry .* weights, but holds text such as 'a.png'"):
+        jf.evaluate(LINE, params, [(X[:1], Y[:1], ("a.png",))], [jf.mse])
     with pytest.raises(ValueError, match="the data is empty"):
         jf.predict(LINE, params, iter([]))
     with pytest.raises(ValueError, match="call predict for each batch"):

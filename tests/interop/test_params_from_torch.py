@@ -482,6 +482,16 @@ def test_layers_that_run_only_in_training_are_reordered():
         params_from_torch(model, state_dict | copies, x)
 
 
+def test_weights_with_their_inputs_first_are_listed():
+    model = jf.Chain(c_fc=jf.Dense(4, 3), c_proj=jf.Dense(3, 3, bias=False))
+    first, bias, second = normal(4, 3), normal(3), normal(3, 3)
+    state_dict = {"mlp.c_fc.weight": first, "mlp.c_fc.bias": bias, "mlp.c_proj.weight": second}
+    expected = (VECTORS @ first + bias) @ second
+    with pytest.raises(ValueError, match="in transposed=, the square ones too"):
+        check(model, state_dict, VECTORS, expected)
+    check(model, state_dict, VECTORS, expected, transposed=["*.c_*", "mlp.c_proj"])
+
+
 def test_a_padding_index_needs_a_row_of_zeros():
     model, table = jf.Embedding(5, 4, padding_idx=1), normal(5, 4)
     with pytest.raises(ValueError, match="gives zeros for the index 1.* leave out padding_idx"):
@@ -548,6 +558,7 @@ def test_what_does_not_match_is_named(model, state_dict, x, message):
         ({"names": {2: "a"}}, "names= has '2', but the model has no arrays there"),
         ({"names": {0: "c"}}, "names= has 'c', but the state_dict .* at 'a', 'b'"),
         ({"ignore": "c"}, "ignore= has 'c'"),
+        ({"transposed": "c"}, "transposed= has 'c'"),
         ({"layout": "NCHW"}, "layout must be one of"),
         ({"layout": {0: "NCHW"}}, "layout must be one of"),
         ({"layout": {2: "image"}}, "layout= has '2'"),
