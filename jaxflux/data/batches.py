@@ -2,11 +2,15 @@
 
 import copy
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..arrays import from_torch, is_tensor
 from ..layers.padded import Padded
+from .dataset import Dataset
 from .loader import DataLoader
 
 # The keys under which a batch that is a dict holds its targets, and the weights of its rows.
@@ -31,6 +35,9 @@ def is_at_hand(data: Any) -> bool:
 
 def is_loader(data: Any) -> bool:
     """Whether `data` gives batches, and can't be taken for an array or a tree of arrays."""
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        # A table's rows are dicts too, but of single values.
+        return any(getattr(entry, "ndim", 0) for entry in data[0].values())
     is_tree = hasattr(data, "__getitem__") and hasattr(data, "__len__") or hasattr(data, "__array__")
     return isinstance(data, Iterable) and not (is_tree or is_one_batch(data))
 
@@ -70,16 +77,38 @@ def as_parts(batch: Any) -> tuple[Any, ...]:
     if not isinstance(batch, tuple) or len(batch) not in (2, 3):
         found = f"a tuple of {len(batch)}" if isinstance(batch, tuple) else type(batch).__name__
         raise TypeError(f"a batch must be a tuple (x, y) or (x, y, weights), or a dict, but got {found}")
+    if len(batch) == 3:
+        _refuse_text(batch[2], "the third entry of a batch counts as weights")
     return batch[:2] if batch[-1] is None else batch
 
 
-def inputs_of(batch: Any) -> Any:
-    """The inputs in a batch that is as for training, or that has no targets."""
+def readings_of(batch: Any) -> dict[str, Any]:
+    """What the inputs of a batch may be, each under the code that gives it. The first is as for training."""
     if isinstance(batch, Mapping):
-        return _sorted_entries(batch)[0]
-    if not isinstance(batch, tuple) or isinstance(batch, Padded):
-        return batch
-    return batch[0] if len(batch) == 1 else as_parts(batch)[0]
+        _sorted_entries(batch)
+        others = [name for name in batch if name in _TARGETS + _WEIGHTS]
+        inputs = [name for name in batch if name not in others]
+        choices = [inputs + list(more) for n in range(3) for more in itertools.combinations(others, n)]
+        return {
+            f"batch[{names[0]!r}]" if len(names) == 1 else f"{{key: batch[key] for key in {names}}}": (
+                _entries(batch, names)
+            )
+            for names in choices
+        }
+    if not isinstance(batch, tuple) or isinstance(batch, Padded) or not batch:
+        return {"batch": batch}
+    if isinstance(batch, Dataset):
+        return {"batch[0]": batch[0]}
+    several = {f"tuple(batch[:{count}])": batch[:count] for count in range(2, len(batch) + 1)}
+    return {"batch[0]": batch[0]} | several | ({"batch": batch} if hasattr(batch, "_fields") else {})
+
+
+def has_targets(x: Any) -> bool:
+    return isinstance(x, Mapping) and any(name in x for name in _TARGETS)
+
+
+def _entries(batch: Mapping[Any, Any], names: list[Any]) -> Any:
+    return batch[names[0]] if len(names) == 1 else {name: batch[name] for name in names}
 
 
 def _sorted_entries(batch: Mapping[Any, Any]) -> tuple[Any, list[Any], list[Any]]:
@@ -91,8 +120,15 @@ def _sorted_entries(batch: Mapping[Any, Any]) -> tuple[Any, list[Any], list[Any]
             "a batch that is a dict needs inputs, and at most one entry of targets and one of weights, but "
             f"has the inputs {inputs}, the targets {targets} and the weights {weights}. Give tuples (x, y)"
         )
-    x = batch[inputs[0]] if len(inputs) == 1 else {name: batch[name] for name in inputs}
-    return x, [batch[name] for name in targets], [batch[name] for name in weights]
+    for name in inputs if len(inputs) > 1 else ():
+        _refuse_text(batch[name], f"the entry {name!r} of a batch counts as an input")
+    return _entries(batch, inputs), [batch[name] for name in targets], [batch[name] for name in weights]
+
+
+def _refuse_text(entry: Any, role: str) -> None:
+    values = entry.flat if isinstance(entry, np.ndarray) else entry if isinstance(entry, list | tuple) else ()
+    if isinstance(first := next(iter(values), None), str | os.PathLike):
+        raise TypeError(f"{role}, but holds text such as {str(first)!r}: leave it out of the batches")
 
 
 def whole_batches(data: Any) -> Iterable[Any]:
