@@ -1,8 +1,11 @@
 """The names, units, ranges and categories that travel with a model or a run."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from ..descriptions import Description
 from .text import without_unit
@@ -58,16 +61,30 @@ class Column(Description):
 
 
 class Names(Description, builtin=True):
-    """What a `Run` knows of its data. Of an input that is a tuple, `parts` counts each entry's columns.
+    """What a `Run` knows of its data.
 
+    For an input of tuples and dicts, `parts` has the same form, and counts each entry's columns.
     `is_flat` says that an estimator's single target came as a vector, and not as a column.
     """
 
     inputs: tuple[Column, ...] = ()
     outputs: tuple[Column, ...] = ()
     classes: tuple[Any, ...] = ()
-    parts: tuple[int, ...] = ()
+    parts: Any = ()
     is_flat: bool = False
+
+    @functools.cached_property
+    def by_entry(self) -> dict[tuple[Any, ...], tuple[Column, ...]]:
+        """The columns of each entry of the input, under its path. It is empty if none has names."""
+        columns = iter(self.inputs)
+        counts = jax.tree.leaves_with_path(self.parts or len(self.inputs)) if self.inputs else []
+        return {path: tuple(itertools.islice(columns, count)) for path, count in counts}
+
+    def keeping(self, *, inputs: bool = True, outputs: bool = True) -> Names | None:
+        """Only the names of these ends of the model; None if that leaves none."""
+        kept = self if inputs else self._with_fields(inputs=(), parts=())
+        kept = kept if outputs else Names(kept.inputs, parts=kept.parts)
+        return kept if kept.inputs or kept.outputs or kept.classes else None
 
 
 def title(columns: Sequence[Column], place: Any) -> str:

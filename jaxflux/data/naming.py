@@ -9,22 +9,35 @@ from ..columns.matching import as_targets, is_frame, places_of
 from ..columns.records import Column, Names
 from ..columns.text import composed, key, without_unit
 from ..layers import Layer
+from ..layers.frames import entries_of, map_entries, readers_of
 from .dataset import Dataset
 
 
-def names_of(model: Layer, batch: Any) -> Names | None:
-    """Those of a batch `(x, y)` or of the model's own layers, without the batch's ranges."""
+def names_of(model: Layer, batch: Any, known: Names | None = None) -> Names | None:
+    """Those of a batch `(x, y)` or of the model's own layers, without ranges, at each end that has none."""
     (x, y), data = batch[:2], batch if isinstance(batch, Dataset) else Dataset(batch[:2])
 
     def columns(part: Any, names: tuple[str, ...] = ()) -> tuple[Column, ...]:
         found = describe(part[:0]) if is_frame(part) else tuple(Column(n, without_unit(n)[1]) for n in names)
         return found if all(column.name for column in found) else ()
 
-    parts = list(map(columns, x)) if type(x) is tuple else []
-    inputs = model._columns or sum(parts, ()) or columns(x, data.features)
-    outputs = model._output_columns or columns(y, data.targets)
-    counts = tuple(map(len, parts)) if inputs else ()
-    return Names(inputs, outputs, data.classes, counts) if inputs or outputs or data.classes else None
+    names = known or Names()
+    if not names.inputs:
+        readers = readers_of(model, x)
+        found = {
+            route: readers[route]._columns
+            if route in readers
+            else columns(part, () if route else data.features)
+            for route, part in entries_of(x).items()
+        }
+        inputs = sum(found.values(), ())
+        parts = map_entries(lambda route, _: len(found[route]), x) if inputs and () not in found else ()
+        names = names._with_fields(inputs=inputs, parts=parts)
+    if not (names.outputs or names.classes):
+        names = names._with_fields(
+            outputs=model._output_columns or columns(y, data.targets), classes=data.classes
+        )
+    return names.keeping()
 
 
 def with_ranges_of(names: Names, batch: Any) -> Names:
@@ -39,8 +52,9 @@ def in_order(model: Layer, names: Names | None, batch: Any) -> tuple[Any, ...]:
     """The batch with its columns and classes in the order of the names, wherever it has names itself."""
     (x, y, *rest), known = batch, names or Names()
     if isinstance(batch, Dataset):
+        reader = readers_of(model, x).get(())
         x, y = (
-            _picked(x, batch.features, model._columns or known.inputs),
+            _picked(x, batch.features, known.inputs if reader is None else reader._columns),
             _picked(y, batch.targets, known.outputs),
         )
         if batch.classes and known.classes and batch.classes != known.classes:

@@ -49,8 +49,8 @@ class Pairs:
         self._traits = traits if (traits := declared(loss)).function else None
 
     def learn_names(self, data: Any) -> Any:
-        """Takes the names of the training data, unless it has some. Gives that data in their order."""
-        self._learns_names = self.names is None
+        """Takes the names of the training data, where it has none. Gives that data in their order."""
+        self._learns_names = True
         if not (is_plain(data, DataLoader) or isinstance(data, tuple)):
             return data
         [batch] = whole_batches(data)
@@ -64,7 +64,7 @@ class Pairs:
     def _in_order(self, batch: Any) -> tuple[Any, ...]:
         batch = as_parts(batch)
         if self._learns_names:
-            self.names, self._learns_names = names_of(self.model, batch), False
+            self.names, self._learns_names = names_of(self.model, batch, self.names), False
         return in_order(self.model, self.names, batch)
 
     def convert(self, batch: Any, rows: int | None = None) -> Tree:
@@ -106,7 +106,7 @@ class Pairs:
             cleared(x).x if isinstance(x, Padded) else x,
             f"the inputs of {name}",
             gaps=bool(self.model._fills_gaps),
-            columns=self.names.inputs if self.names else (),
+            columns=self.names.by_entry.get((), ()) if self.names else (),
         )
         check_finite(y, f"the targets of {name}", weights)
         if self.loss is not None and hasattr(y, "dtype"):

@@ -15,7 +15,7 @@ from .loops.elements import LARGE
 from .loops.function import Function
 from .loops.listing import Language, layout, plain_text
 from .names import function_name, output_path, printable, write_file
-from .ports import Port, identifiers, ports_of
+from .ports import Port, identifiers, landmarks, listings
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -156,13 +156,13 @@ class Source:
 
     def add_ports(self, role: str, ports: Sequence[Port]) -> None:
         """A name for each place in `x` or `y`, where the data had names."""
-        if any(port.column.name for port in ports):
-            names = identifiers(ports, role[0], ["size"])
-            notes = (port.caption for port in ports)
+        if marks := landmarks(ports):
+            prefix = f"{self._name}_{role.replace(' ', '_')}"
+            names = identifiers(list(marks.values()), role[0], ["size"])
             self._declarations.append(
                 "\n".join(
-                    f"#define {self._name.upper()}_{role}_{name.upper()} {place} /* {_in_comment(note)} */"
-                    for place, (name, note) in enumerate(zip(names, notes))
+                    f"#define {prefix.upper()}_{name.upper()} {place} /* {_in_comment(port.caption)} */"
+                    for name, (place, port) in zip(names, marks.items())
                 )
             )
 
@@ -242,7 +242,7 @@ def to_c(
     source.add_whole(Step(*program.graph))
     if stepped := step_form(program, step, optional=True):
         source.add_step(stepped)
-    for role, ports in zip(("INPUT", "OUTPUT"), ports_of(program, stepped or Step(*program.graph))):
+    for role, ports in listings(program, stepped).items():
         source.add_ports(role, ports)
     code = source.code()
     write_file(path.with_suffix(".h"), source.header())

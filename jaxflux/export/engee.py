@@ -10,8 +10,8 @@ import numpy as np
 from ..arrays import Tree
 from ..paths import PathLike
 from .julia import KEYWORDS, Source, port_notes, string_literal
-from .names import identifier, output_path, write_file
-from .ports import Port, identifiers, ports_of
+from .names import output_path, write_file
+from .ports import Given, Port, code_names, has_several_entries, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -87,7 +87,7 @@ def to_engee(
     example: Any,
     path: PathLike,
     *,
-    inputs: Sequence[str] | None = None,
+    inputs: Given = None,
     labels: Sequence[Any] | None = None,
     threshold: float = 0.5,
     block: str = "model/Engee Function",
@@ -114,14 +114,15 @@ def to_engee(
     stepped = step_form(program, step)
     form = stepped or Step(*program.graph)
     ins, outs = ports_of(program, form, inputs)
-    given = (identifier(port.name, "the port name", "the block's code", _RESERVED) for port in ins)
-    ports = identifiers(ins, "x", _RESERVED) if inputs is None else list(given)
+    ports = code_names(ins, inputs, "the port name", "the block's code", _RESERVED)
+    if labels is not None and has_several_entries(outs):
+        raise ValueError("labels= goes by position, but the model gives a dict: let it give one array")
     result = _result(total_size(form.outputs), labels, threshold)
     source = Source("net", program.real)
     (source.add_step if stepped else source.add_whole)(form)
     parts = [
         f"# To make this the code of a block, run in Engee:\n# {engee_call(path.name, block)}\n",
-        *port_notes(list(map(Port, ports, (port.column for port in ins))), outs),
+        *port_notes({"input": [Port(name, port.column) for name, port in zip(ports, ins)], "output": outs}),
         source.code(),
         f"net_result(y) = {result}\n",
         (_RECURRENT if stepped else _STATELESS).format(ports=", ".join(ports), real=source.real),

@@ -19,7 +19,7 @@ from ..paths import PathLike
 from .c import MAX_STACK, Source
 from .compiler import HOST, compile_for, find_compiler_for
 from .names import check_distinct, function_name, output_path, printable, write_file
-from .ports import Port, ports_of
+from .ports import Given, Port, ports_of
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -79,8 +79,8 @@ def to_fmu(
     example: Any,
     path: PathLike,
     *,
-    inputs: Sequence[str] | None = None,
-    outputs: Sequence[str] | None = None,
+    inputs: Given = None,
+    outputs: Given = None,
     name: str | None = None,
     step: bool | None = None,
     sample_time: float | None = None,

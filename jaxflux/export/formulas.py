@@ -13,9 +13,9 @@ from ..arrays import Tree
 from .formula_functions import FUNCTIONS
 from .graph.evaluation import Evaluator
 from .graph.nodes import ExportError, Graph, Node, compact, in_order, scan_parts
-from .names import check_distinct, identifier, port_names
-from .ports import identifiers, ports_of
-from .tracing.program import Program, total_size
+from .names import port_names
+from .ports import Given, code_names, ports_of
+from .tracing.program import Program
 from .tracing.stepping import Step
 
 MAX_TERMS = 100_000
@@ -125,18 +125,31 @@ def _worth_naming(program: Program) -> set[Node]:
     return {node for node in named if node.kind == "float" and node.op not in ("scan", "input", "constant")}
 
 
+def _symbol_names(program: Program, given: Given) -> list[str]:
+    form = Step(*program.graph)
+    ports, _ = ports_of(program, form)
+    if given is None and not (program.model._columns or any(port.entry for port in ports)):
+        return port_names(None, len(ports), "inputs", "x")
+    # Symbols have no order, so the data's own names may come in any.
+    if isinstance(given, list | tuple) and sorted(map(str, given)) == sorted(port.name for port in ports):
+        is_named = all(port.entry or port.column.name for port in ports)
+        given = [port.name for port in ports] if is_named else given
+    return code_names(ports_of(program, form, given)[0], given, "the symbol", "SymPy", ())
+
+
 def to_sympy(
     model: Any,
     params: Tree,
     example: Any,
     *,
-    inputs: Sequence[str] | None = None,
+    inputs: Given = None,
     layered: bool = False,
     max_terms: int = MAX_TERMS,
 ) -> Any:
     """One sample's outputs as a column `sympy.Matrix` over the symbols `x1`, `x2`, ..., or those in `inputs`.
 
-    A model that starts with a layer that was fitted to a frame has the columns' names as its symbols.
+    A model that starts with a layer that was fitted to a frame has the columns' names as its symbols, and one
+    that takes a dict has its keys.
 
     With `layered=True` it gives `(definitions, outputs)`, as `sympy.cse` does: a list of
     `(symbol, expression)` for the values `h1`, `h2`, ... inside the model, and the outputs in terms of them.
@@ -153,10 +166,7 @@ def to_sympy(
         indexes = node.op == "take" and node.inputs[1].op != "constant"
         if indexes or (node.op == "map" and node["function"] not in FUNCTIONS):
             raise node.origin.refusal("to SymPy")
-    names = port_names(inputs, total_size(graph.inputs), "inputs", "x")
-    if inputs is None and program.model._columns:
-        names = identifiers(ports_of(program, Step(*graph))[0], "x")
-    check_distinct([identifier(name, "the symbol", "SymPy", ()) for name in names])
+    names = _symbol_names(program, inputs)
 
     named = _worth_naming(program) if layered else set()
     per_entry, defined = _count_terms(graph, [1] * len(graph.inputs), named)

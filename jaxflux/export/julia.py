@@ -1,6 +1,6 @@
 """Julia that needs no package."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from .graph.nodes import Kind, Node
 from .loops.function import Function
 from .loops.listing import Language, layout, plain_text
 from .names import function_name, output_path, write_file
-from .ports import Port, ports_of
+from .ports import Port, landmarks, listings
 from .tracing.program import Program, total_size
 from .tracing.stepping import Step, step_form
 
@@ -108,13 +108,12 @@ def string_literal(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def port_notes(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[str]:
+def port_notes(roles: Mapping[str, Sequence[Port]]) -> list[str]:
     """A comment that lists the values in order, where the data had names."""
     lines = [
-        f"# {role} {number}: {port.caption}\n"
-        for role, ports in (("Input", inputs), ("Output", outputs))
-        for number, port in enumerate(ports, 1)
-        if port.column.name
+        f"# {role.capitalize()} {place + 1}: {port.caption}\n"
+        for role, ports in roles.items()
+        for place, port in landmarks(ports).items()
     ]
     return ["".join(lines)] * bool(lines)
 
@@ -191,6 +190,4 @@ def to_julia(
     source.add_whole(Step(*program.graph))
     if stepped := step_form(program, step, optional=True):
         source.add_step(stepped)
-    return write_file(
-        path, "\n".join([*port_notes(*ports_of(program, stepped or Step(*program.graph))), source.code()])
-    )
+    return write_file(path, "\n".join([*port_notes(listings(program, stepped)), source.code()]))

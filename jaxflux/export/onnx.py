@@ -14,6 +14,7 @@ def to_onnx(model: Any, params: Tree, example: Any, path: PathLike) -> Path:
     """Writes an ONNX file that takes and gives the model's own shapes, at any batch size; gives the path.
 
     The input is named `x` and the output `y`; several are `x1`, `x2`, ... and `y1`, `y2`, ...
+    The entries of a dict are named by their keys.
     Where the data had names, the file's metadata lists the columns as JSON, under `inputs` and `outputs`.
 
     >>> import onnx, tempfile

@@ -3,16 +3,18 @@
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from ..layers.frames import Route
 from .graph.nodes import Graph, Node, Shape, in_order, scan_parts
 from .onnx_functions import FUNCTIONS, Value
 from .onnx_tensors import Builder, Tensor, names_read, needed
-from .ports import ports_of
+from .ports import entry_name, fresh, ports_of
 from .tracing.program import Program
 from .tracing.stepping import Step
 
@@ -239,14 +241,18 @@ def _softmax_input(node: Node) -> Node | None:
     return None
 
 
-def _numbered(letter: str, count: int) -> list[str]:
-    return [letter] if count == 1 else [f"{letter}{number + 1}" for number in range(count)]
+def _tensor_names(routes: Sequence[Route], letter: str, taken: set[str]) -> list[str]:
+    numbered = [letter] if len(routes) == 1 else [f"{letter}{number + 1}" for number in range(len(routes))]
+    return [fresh(entry_name(route) or default, taken) for route, default in zip(routes, numbered)]
 
 
 def build_model(program: Program) -> Any:
     graph = program.graph
-    x_names, y_names = _numbered("x", len(graph.inputs)), _numbered("y", len(graph.outputs))
+    taken: set[str] = set()
+    x_names = _tensor_names(program.input_routes, "x", taken)
+    y_names = _tensor_names(program.sample.output_routes, "y", taken)
     printer, inputs = _Printer(program.real, x_names[0]), []
+    printer.taken |= taken
     for name, node, dtype in zip(x_names, graph.inputs, program.given_dtypes):
         narrow = node.kind == "int" and dtype != np.int64
         inputs.append(printer.declared(name, dtype if narrow else node.kind, node.shape[1:]))

@@ -24,6 +24,8 @@ class Builder:
         self.real, self.first_input = real, first_input
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
         self.weights: dict[Any, Any] = outer.weights if outer else {}
+        # The names of the inputs and outputs, which no other tensor may have.
+        self.taken: set[str] = outer.taken if outer else set()
         self.tensors: dict[Node, Any] = {}
         self.nodes: list[Any] = []
 
@@ -31,7 +33,7 @@ class Builder:
         return np.dtype({"float": self.real.name, "int": "int64", "bool": "bool"}[kind])
 
     def new_name(self, stem: str) -> str:
-        return f"{stem.lower()}_{next(self._numbers)}"
+        return next(name for n in self._numbers if (name := f"{stem.lower()}_{n}") not in self.taken)
 
     def emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
         name = self.new_name(operator)

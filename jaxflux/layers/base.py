@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 
 from ..activation_functions import identity, treats_steps_apart
 from ..arrays import Tree, as_array, as_key, map_arrays, signature, to_dtype
-from ..columns.matching import by_name
 from ..columns.records import Names
 from ..descriptions import Description
 from ..traces.graph import trace
@@ -21,6 +20,7 @@ from ..traces.rows import COMBINES, ORDERS, obstacles
 from .calling import guarded, output_example, placeholder
 from .common import opened
 from .fit import wanted_shapes
+from .frames import in_known_order
 from .padded import Padded, cleared
 from .sizes import NoExample, SizeError
 
@@ -167,12 +167,12 @@ class Layer(Description):
 
     def _by_name(self, x: Any, names: Names | None = None) -> Any:
         """A table as the numbers of the columns that this model or a run knows. Other input is left alone."""
-        if names and names.parts and type(x) is tuple and len(x) == len(names.parts):
-            columns = iter(names.inputs)
-            return tuple(
-                by_name(part, tuple(itertools.islice(columns, n))) for part, n in zip(x, names.parts)
-            )
-        return by_name(x, self._columns or (names.inputs if names and not names.parts else ()), self._unseen)
+        return in_known_order(self, x, names)
+
+    def _fitted_layers(self, x: Any) -> Iterator[tuple[Any, Layer]]:
+        """Each part of `x` that reaches a layer with known columns unchanged, and that layer."""
+        if self._columns:
+            yield x, self
 
     def _as_arrays(self, x: Any, dtype: DTypeLike | None) -> Any:
         if type(x) is tuple:

@@ -235,10 +235,10 @@ class SettingUp(_Run):
         return self._made[place]
 
     def call(self, place: Place, x: Any, training: bool | None, key: Key) -> Any:
-        if place not in self._made:
-            self._set_up(self.owner, place, placeholder(x))
         if all(id(leaf) in self._inputs for leaf in jax.tree.leaves(x)):
             self.entries.append((place, jax.tree.map(lambda leaf: self._inputs[id(leaf)], x)))
+        if place not in self._made:
+            self._set_up(self.owner, place, placeholder(x))
         return apply_inside(_Member(self.owner, place), self._gathered(), x)
 
     def _set_up(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -14,7 +14,8 @@ from ..descriptions import annotated_names, parameters_of
 from ..trees import STATE
 from .base import Key, Layer
 from .binding import Applying, Group, Layers, SettingUp, places_in
-from .calling import setting
+from .calling import placeholder, setting
+from .frames import holds_fitted
 from .nesting import Container, Place, as_layer, at_layer, recorded_outputs
 from .places import layers_along
 
@@ -90,16 +91,25 @@ class Composite(Container):
                     inside.enter_context(at_layer(name, layer))
                 layers[-1].check_values(jax.tree.map(arrays.__getitem__, positions))
 
+    def _fitted_layers(self, x: Any) -> Iterator[tuple[Any, Layer]]:
+        if holds_fitted(self):
+            parts = jax.tree.leaves(x, is_leaf=lambda node: isinstance(node, list))
+            for place, positions in self._entries_for(signature(placeholder(x))):
+                yield from layers_along(self, place)[-1]._fitted_layers(
+                    jax.tree.map(parts.__getitem__, positions)
+                )
+
     @functools.cached_property
     def _entries_for(self) -> Callable[[Signature], list[tuple[Place, Tree]]]:
         """The `SettingUp.entries` for such an input. A stream asks once a batch, so they are remembered."""
 
         def entries(x: Signature) -> list[tuple[Place, Tree]]:
-            found = []
+            found: list[tuple[Place, Tree]] = []
 
             def set_up(x: Any) -> None:
-                (run := SettingUp(self, jax.random.key(0))).finish(self._as_arrays(x, None))
-                found.extend(run.entries)
+                run = SettingUp(self, jax.random.key(0))
+                run.entries = found
+                run.finish(self._as_arrays(x, None))
 
             # A real fault shows when the model runs.
             with contextlib.suppress(Exception), setting(recorded_outputs, None):

@@ -15,6 +15,7 @@ from ..descriptions import by_value, is_builtin, is_builtin_class
 from ..results import params_of
 from .base import Activation, Key, Layer
 from .calling import in_float32, in_shortest_float
+from .frames import carried_over
 from .fusion import PoolingFirst
 from .nesting import Apply, Container, Function, Name, as_layer, gather
 from .padded import Padded, over_steps, without_lengths
@@ -183,13 +184,17 @@ class Chain(_Series, init=False):
     def slice(self, params: Tree, start: Name | None = None, stop: Name | None = None) -> tuple[Self, Tree]:
         """`model[start:stop]` and its parameters. Each end is a position or a name, and `stop` is left out.
 
+        For a `Run` it gives a new `Run`, which keeps the names of the ends that remain.
+
         >>> model = jf.Chain(z=jf.Dense(4, 2), a=jf.Dense(2, 4))
         >>> part, params = model.slice(model.init(0), stop="a")
         >>> part, list(params)
         (Chain(z=Dense(4, 2)), ['z'])
         """
-        part, params = self[start:stop], Apply(self, params_of(params), False, None).params
-        return part, {name: params[name] for name in part.names or ()} if self.names else params[start:stop]
+        part, whole = self[start:stop], Apply(self, params_of(params), False, None).params
+        kept = {name: whole[name] for name in part.names or ()} if self.names else whole[start:stop]
+        places = range(len(self))[self._position(start) : self._position(stop)]
+        return part, carried_over(params, kept, inputs=0 in places, outputs=len(self) - 1 in places)
 
     def wire(self, run: Run, x: Any) -> Any:
         for name in self._keys():

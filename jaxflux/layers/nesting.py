@@ -216,6 +216,13 @@ class Container(Layer):
         """The children that get the values of `x` unchanged, each with its part of `x`."""
         return []
 
+    def _fitted_layers(self, x: Any) -> Iterator[tuple[Any, Layer]]:
+        children = self.children()
+        for name, part in self.entries(x) if self._promises("entries") else ():
+            with at_layer(name, children[name]):
+                found = list(children[name]._fitted_layers(part))
+            yield from found
+
     def _ends(self) -> list[Layer]:
         """The layers that all of the input goes through in turn, if there are such."""
         return []

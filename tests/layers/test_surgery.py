@@ -53,7 +53,8 @@ class Pair(jf.Layer):
 
 
 def test_a_new_head_is_sized_seeded_and_the_only_change():
-    model, params = jf.replace_layer(MODEL, jf.Run(PARAMS, None), -1, NEW, X, seed=3)
+    model, run = jf.replace_layer(MODEL, jf.Run(PARAMS, None), -1, NEW, X, seed=3)
+    params = run.params
     assert model == jf.Chain(stem=MODEL["stem"], body=MODEL["body"], head=NEW)
     assert params["stem"] is PARAMS["stem"] and params["body"] is PARAMS["body"]
     assert PARAMS["head"]["weight"].shape == (3, 7)
@@ -127,7 +128,8 @@ def test_a_chain_is_sliced_by_name():
     front, front_params = MODEL.slice(PARAMS, stop="head")
     assert front == MODEL[:"head"] == MODEL[:2] and MODEL["body":-1] == jf.Chain(body=MODEL["body"])
     close(front(front_params, X), BODY)
-    back, back_params = MODEL.slice(jf.Run(PARAMS, None), "head")
+    back, run = MODEL.slice(jf.Run(PARAMS, None), "head")
+    back_params = run.params
     close(back(back_params, BODY), affine(PARAMS["head"], BODY))
     with pytest.raises(KeyError, match="no layer is named 'neck'"):
         MODEL.slice(PARAMS, "neck")

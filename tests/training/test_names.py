@@ -55,6 +55,53 @@ def test_several_frames_each_keep_their_own_names():
     assert_identical(jf.predict(model, run, turned(X, Y)), model(run.params, (X.to_numpy(), Y.to_numpy())))
 
 
+def test_frames_in_a_dict_keep_their_names_in_a_file(tmp_path):
+    model = jf.Parallel(jf.subtract, z=MODEL, a=jf.Parallel(jf.subtract, MODEL, MODEL))
+    inputs = lambda x, y: {"z": x, "a": (X.to_numpy(), y)}
+    jf.save(tmp_path / "run", model, jf.train(model, model.init(0), jf.mse, (inputs(X, Y), Y), jf.Descent()))
+    _, run = jf.load(tmp_path / "run")
+    assert_identical(model(run, inputs(*turned(X, Y))), model(run.params, inputs(X.to_numpy(), Y.to_numpy())))
+    with pytest.raises(ValueError, match=r"frame x\[0\], as it was trained on x\['a'\]\[0\]"):
+        model(run, inputs(X, Y)["a"][::-1])
+
+
+class Both(jf.Composite):
+    first: jf.Layer
+    second: jf.Layer
+
+    def compose(self, layers, x):
+        return layers.first(x["a"]) - layers.second(x["b"])
+
+
+def test_a_fitted_layer_reads_its_frame_by_name_in_any_branch():
+    first, second = jf.Standardise.fit(X), jf.Standardise.fit(Y)
+    x, y = (frame.assign(more="text") for frame in turned(X, Y))
+    a, b = first.transform(X), second.transform(Y)
+    for model, inputs, wanted in [
+        (jf.Parallel(jf.subtract, first, jf.Chain(second)), (x, y), a - b),
+        (jf.Parallel(jf.subtract, b=second, a=first), {"a": x, "b": y}, b - a),
+        (Both(first, second), {"a": x, "b": y}, a - b),
+        (jf.SkipConnection(first, jf.add), x, a + X),
+    ]:
+        np.testing.assert_allclose(model(model.init(0, inputs), inputs), wanted, atol=1e-5)
+    with pytest.raises(ValueError, match="fitted to different columns"):
+        jf.Parallel(jf.add, first, jf.Standardise.fit(*turned(X))).init(0, X)
+
+
+def test_surgery_on_a_run_keeps_the_names_that_still_hold(run):
+    model = jf.Chain(MODEL, MODEL, jf.identity)
+    run = jf.Run((run.params, run.params, {}), None, names=run.names)
+    ends = lambda pair: (pair[1].names.inputs, pair[1].names.outputs)
+    inputs, outputs = run.names.inputs, run.names.outputs
+    assert ends(model.slice(run, stop=1)) == (inputs, ()) and ends(model.slice(run, 1)) == ((), outputs)
+    assert ends(jf.replace_layer(model, run, 0, MODEL, X)) == (inputs, outputs)
+    assert ends(jf.replace_layer(model, run, 2, lambda y: y[:, :1], X)) == (inputs, ())
+    tuned, start = jf.replace_layer(model, run, 1, MODEL, X)
+    fit = lambda start, x: jf.train(tuned, start, jf.mse, (x, X), jf.Adam())
+    assert_identical((again := fit(start, *turned(X))).params, fit(start.params, X).params)
+    assert [column.name for column in again.names.outputs] == list(X)
+
+
 def test_a_test_file_that_lacks_a_class_renumbers_none(tmp_path):
     (tmp_path / "all.csv").write_text("u,v,kind\n1,0,ant\n0,1,bee\n")
     (tmp_path / "some.csv").write_text("v,u,kind\n1,0,Bee\n")

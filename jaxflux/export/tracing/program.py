@@ -12,6 +12,7 @@ from ...arrays import Tree, as_array, check_precision, is_float, map_arrays, sig
 from ...columns.records import Names
 from ...kernels import tuned_for_cpu
 from ...layers.calling import compute_dtype, inlined, placeholder
+from ...layers.frames import Route, readers_of
 from ...layers.nesting import as_layer, layers_in
 from ...layers.padded import Padded
 from ...results import as_one, names_in, params_of
@@ -32,6 +33,7 @@ class Trace:
 
     graph: Graph
     layers: dict[Place, Node]
+    output_routes: Sequence[Route] = ()
 
 
 class Program:
@@ -40,9 +42,7 @@ class Program:
     def __init__(self, model: Any, params: Tree, example: Any) -> None:
         model, params = as_one(model, params)
         self.model, known = as_layer(model), names_in(params) or Names()
-        self.names = known._with_fields(
-            inputs=known.inputs or self.model._columns, outputs=self.model._output_columns or known.outputs
-        )
+        self.names = known._with_fields(outputs=self.model._output_columns or known.outputs)
         example = self.model._by_name(example, known)
         self._params = _checked(params)
         given = map_arrays(_as_example, example)
@@ -56,6 +56,12 @@ class Program:
         self.given_dtypes = [x.dtype for x in jax.tree.leaves(map_arrays(as_array, given))]
         self.is_padded = any(map(_is_padded, jax.tree.leaves(example, is_leaf=_is_padded)))
         self._arrays, self._structure = jax.tree.flatten(example)
+        self.input_routes = [route for route, _ in jax.tree.leaves_with_path(example)]
+        self.input_columns = dict(known.by_entry)
+        for route, reader in readers_of(self.model, example).items():
+            # Only the run has the ranges of the training data.
+            if [c.name for c in reader._columns] != [c.name for c in known.by_entry.get(route, ())]:
+                self.input_columns[route] = reader._columns
         self._arrays = [_at_least_float32(x) for x in self._arrays]
         floats = [x for x in jax.tree.leaves((self._params, self._arrays)) if is_float(x)]
         self.real = np.result_type(np.float32, *(x.dtype for x in floats))
@@ -74,7 +80,7 @@ class Program:
         try:
             with inlined(), tuned_for_cpu(False):
                 # `lojax` has JAX's compound operations written out in plain ones.
-                program = jax.jit(inference).trace(*inputs).lojax.jaxpr
+                program = (traced := jax.jit(inference).trace(*inputs)).lojax.jaxpr
         except (TypeError, ValueError) as error:
             error.add_note(
                 f"while exporting for inputs of shapes {list(shapes)}. "
@@ -82,7 +88,8 @@ class Program:
             )
             raise
         lowering, nodes = lowering or Lowering(), tuple(map(new_input, inputs))
-        return Trace(Graph(nodes, tuple(lowering.run(program, nodes))), lowering.layers)
+        routes = [route for route, _ in jax.tree.leaves_with_path(traced.out_info)]
+        return Trace(Graph(nodes, tuple(lowering.run(program, nodes))), lowering.layers, routes)
 
     def probes(self, shapes: Sequence[Shape]) -> Iterator[list[np.ndarray]]:
         """Batches of random inputs, in float64 so that rounding can't pass for a difference.
