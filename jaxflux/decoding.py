@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Signature, Tree, as_key, check_count, signature, snapshot, wide_dtype
-from .descriptions import Description, cached_for_builtins
+from .descriptions import Description, cached_for_builtins, is_builtin
 from .kernels import is_jit_disabled, tuned_for_cpu
 from .layers import Layer, SizeError
 from .layers.calling import apply_inside, compute_dtype, full_precision
@@ -26,7 +26,7 @@ from .traces.endings import ending_of
 from .traces.graph import trace
 from .traces.memory import marking
 from .traces.rows import COMBINES, ORDERS
-from .traces.steps import NotStepwise, Stepper
+from .traces.steps import NotStepwise, Stepper, check_same_arithmetic
 
 __all__ = ["Decoder", "decode", "generate"]
 
@@ -43,19 +43,26 @@ _WHAT_WORKS = (
 
 
 class _Steps:
-    """A model's compiled step, for sequences like `x` of up to `length` steps."""
+    """A model's compiled step, for sequences like `x` that grow from `first` to `length` steps."""
 
-    def __init__(self, model: Layer, params: Signature, x: Signature, length: int) -> None:
+    def __init__(self, model: Layer, params: Signature, x: Signature, first: int, length: int) -> None:
         self.x, self.length = x, length
         longest = max(length, _SHORTEST)
         lengths = longest, longest - 1
         (whole, y), (short, _) = (_traced(model, params, x, steps) for steps in lengths)
         try:
             self._stepper = Stepper(whole, short, lengths)
+            # Python code may branch on the length. The two ends show any limit that lies between them.
+            if first < longest - 1:
+                start, _ = _traced(model, params, x, first)
+                if first > 1:
+                    Stepper(whole, start, (longest, first))
+                else:
+                    check_same_arithmetic(whole, start)
         except NotStepwise as error:
             raise ValueError(_refusal(model, *error.args[0])) from None
         self._outputs: Any = jax.tree.structure(y)
-        self.gives_probabilities = ending_of(whole.outputs[0]).is_squashed
+        self.ending = ending_of(whole.outputs[0])
         self._programs: dict[Any, Program] = {}
 
     def __call__(self, params: Tree, x: Any, position: Any, cache: list[Tree] | None) -> Any:
@@ -85,7 +92,9 @@ _remembered_steps = cached_for_builtins(lambda precision, *args: _Steps(*args))
 def _steps_of(model: Layer, params: Tree, x: Any, length: int) -> _Steps:
     # A trace holds the precision of its products.
     precision = jax.default_matmul_precision.value
-    return _remembered_steps(precision, model, signature(params), _one_step(x), length)
+    # Our own layers compute the same for any length, so one trace serves every prompt.
+    first = length if is_builtin(model) else _count_steps(x)
+    return _remembered_steps(precision, model, signature(params), _one_step(x), first, length)
 
 
 def _traced(model: Layer, params: Signature, x: Signature, steps: int) -> Any:
@@ -196,8 +205,13 @@ def decode(model: Any, params: Tree, x: Any, *, length: int) -> tuple[Any, Decod
     return Decoder(params, None, 0, model, _steps_of(model, params, x, int(length))).step(x)
 
 
+def _may_be_probabilities(scores: jax.Array) -> jax.Array:
+    return (scores.min() >= 0) & (scores.max() > 0) & (scores.max() <= 1.01)
+
+
 class _Generation(Description, builtin=True):
-    """From a prompt to the tokens that follow, and whether all of their scores were numbers."""
+    """From a prompt to the tokens that follow, and for each step whether its scores were numbers, and
+    whether they may be probabilities though they were taken for logits."""
 
     model: Layer
     count: int
@@ -214,18 +228,23 @@ class _Generation(Description, builtin=True):
                 found = jax.tree.map(lambda a: f"{a.dtype} {a.shape}", y)
                 raise SizeError(self.model, f"must give scores (batch, time, vocabulary), but gives {found}")
             scores = y[:, -1].astype(wide_dtype(y.dtype))
-            scores = jnp.log(scores) if steps.gives_probabilities else scores
+            is_unclear = steps.ending.kind is None and not self.is_greedy and _may_be_probabilities(scores)
+            scores = jnp.log(scores) if steps.ending.is_squashed else scores
             token = self._draw(scores, jax.random.fold_in(key, position + tokens.shape[1]), temperature)
-            return token.astype(prompt.dtype), jnp.isfinite(scores.max(-1)).all(), cache
+            return (
+                token.astype(prompt.dtype),
+                jnp.array([jnp.isfinite(scores.max(-1)).all(), is_unclear]),
+                cache,
+            )
 
         def step(carry: Any, position: jax.Array) -> tuple[Any, Any]:
-            token, is_sound, cache = next_token(carry[0][:, None], position, carry[1])
-            return (token, cache), (token, is_sound)
+            token, flags, cache = next_token(carry[0][:, None], position, carry[1])
+            return (token, cache), (token, flags)
 
-        first, is_sound, cache = next_token(prompt, 0, None)
+        first, flags, cache = next_token(prompt, 0, None)
         positions = jnp.arange(prompt.shape[1], steps.length, dtype=jnp.int32)
-        _, (others, are_sound) = jax.lax.scan(step, (first, cache), positions)
-        return jnp.vstack([first, others]).T, jnp.append(is_sound, are_sound)
+        _, (others, later_flags) = jax.lax.scan(step, (first, cache), positions)
+        return jnp.vstack([first, others]).T, jnp.vstack([flags, later_flags]).T
 
     def _draw(self, scores: jax.Array, key: jax.Array, temperature: Any) -> jax.Array:
         if self.is_greedy:
@@ -270,13 +289,25 @@ def generate(
     prompt = _converted(model, params, prompt)
     if not (hasattr(prompt, "ndim") and prompt.ndim == 2 and jnp.issubdtype(prompt.dtype, jnp.integer)):
         raise ValueError("generate takes a prompt of integer tokens (batch, time), for a model of such input")
+    args = params, prompt, as_key(0 if key is None else key), np.float32(temperature)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+        raise TypeError(
+            "generate compiles its own loop and gives NumPy arrays, so it can't run under jax.jit, vmap or "
+            "grad. For several texts, repeat the prompt along its batch axis; inside JAX, use jf.decode"
+        )
     placement = Placement.choose(None, params, prompt)
-    args = placement.put((params, prompt, as_key(0 if key is None else key), np.float32(temperature)))
+    args = placement.put(args)
     function = _Generation(model, int(count), top_k and int(top_k), is_greedy)
-    tokens, are_sound = jax.device_get(program(function, args, placement, False)(*args))
+    tokens, (are_sound, are_unclear) = jax.device_get(program(function, args, placement, False)(*args))
     if not are_sound.all():
         raise FloatingPointError(
             f"the model's scores are not finite after {prompt.shape[1] + are_sound.argmin()} tokens. Is "
             "a token outside an Embedding's vocabulary, or the text longer than its table of positions?"
+        )
+    if are_unclear.all():
+        raise ValueError(
+            "the model's scores all lie between 0 and 1, but it doesn't end in a softmax, so they may be "
+            "logits or probabilities. End the model with jnp.log if they are probabilities, and with "
+            "jf.logsoftmax if they are logits"
         )
     return np.array(tokens)

@@ -136,6 +136,8 @@ REFUSED = {
     "end of a table": lambda x: x + jnp.cumsum(jnp.ones((1, 9, 1)), 1)[:, -x.shape[1] :],
     "end of a table as long": lambda x: x + jnp.cumsum(jnp.ones((1, LENGTH, 1)), 1)[:, -x.shape[1] :],
     "other code": lambda x: jnp.sin(x) if x.shape[1] == LENGTH else jnp.cos(x),
+    "limit": lambda x: x / 2 if x.shape[1] > 3 else x,
+    "capped": lambda x: x * min(x.shape[1], 4),
     "loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, x: x[:, ::-1], x),
     "merged": lambda x: jnp.sin(x.reshape(-1, WIDTH)).reshape(x.shape),
     "vmap": lambda x: jax.vmap(rotary_attention)(x[None])[0],
@@ -151,6 +153,15 @@ def test_what_mixes_steps_is_refused_by_name(layer):
     name = type(layer).__name__ if isinstance(layer, jf.Layer) else "<lambda>"
     with pytest.raises(ValueError, match=rf"{name} at model\[1\] can't be run a step at a time"):
         jf.decode(model, random_params(model, TOKENS), TOKENS[:, :2], length=LENGTH)
+
+
+def test_a_single_first_step_must_be_computed_like_the_others():
+    for model in gpt(LENGTH), gpt(LENGTH, first_row=0), MODELS["rotary"], MODELS["recurrent"]:
+        first = lambda params, model=model: jf.decode(model, params, TOKENS[:, :1], length=LENGTH)[0]
+        assert jax.eval_shape(first, random_params(model, TOKENS)).shape == (2, 1, 7)
+    for function in lambda x: x if x.shape[1] == 1 else 2 * x, lambda x: x * min(x.shape[1], 2):
+        with pytest.raises(ValueError, match=r"model\[0\] can't be run a step at a time"):
+            jf.decode(jf.Chain(function), ({},), np.ones((1, 1, 2)), length=LENGTH)
 
 
 def test_a_recurrent_layer_in_training_mode_is_refused():
@@ -224,6 +235,19 @@ def test_tokens_follow_the_distribution(temperature, top_k, ending):
     assert (tokens == draw(0)).all() and (tokens != draw(1)).any()
 
 
+def test_an_ensemble_is_drawn_from_by_its_mean_probabilities():
+    member = lambda share: ({"weight": np.log([[1 - share, share]] * 2)}, {})
+    model = jf.Ensemble(jf.Chain(jf.Embedding(2, 2), jf.softmax), 2)
+    tokens = jf.generate(model, (member(0.02), member(0.18)), np.zeros((4000, 1), int), 1, key=0)
+    assert tokens.mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_generate_says_that_it_cannot_be_transformed():
+    draw = lambda key: jf.generate(jf.Embedding(4, 4), {"weight": np.eye(4)}, [[0]], 1, key=key)
+    with pytest.raises(TypeError, match="repeat the prompt"):
+        jax.vmap(draw)(jax.random.split(jax.random.key(0)))
+
+
 def test_a_changed_global_is_seen():
     model = jf.Chain(jf.Embedding(4, 4), lambda x: x @ np.roll(np.eye(4, dtype=np.float32), shift, 1))
     for shift in 1, 2:
@@ -241,6 +265,7 @@ def test_a_changed_global_is_seen():
         ({"prompt": [1, 2]}, r"x\[None\]"),
         ({"prompt": np.ones((1, 2, 4))}, "integer tokens"),
         ({"model": jf.Chain(jf.Embedding(4, 4), lambda x: x[..., 0])}, "must give scores"),
+        ({"model": jf.Chain(jf.Embedding(4, 4), lambda x: 0.9 * jf.softmax(x) + 0.025)}, "or probabilities"),
     ],
 )
 def test_generate_names_what_is_wrong(change, problem):

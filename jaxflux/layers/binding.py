@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 from jax.extend import core
@@ -16,6 +16,7 @@ from ..trees import in_state
 from .base import Key, Layer
 from .calling import apply_inside, inlined, placeholder, setting
 from .nesting import Apply, Container, Function, Place, at_layer, recorded_outputs
+from .padded import explaining_padded
 from .sizes import NEEDS_EXAMPLE, NoExample, SizeError
 
 _TRANSFORMED = "inside a loop or a transformation of JAX's, such as scan, vmap, jvp or checkpoint"
@@ -47,6 +48,11 @@ class Layers:
         self._run = run
         vars(self).update(vars(run.owner)["_fields"])
         vars(self).update({name: _bound(run, (name,), child) for name, child in run.owner.children().items()})
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"layers has no field {name!r}. A field needs an annotation, as in `{name}: jf.Layer`"
+        )
 
     @property
     def training(self) -> bool:
@@ -91,6 +97,12 @@ class Bound:
         """The layer's parameters, through which gradients flow as through a call."""
         return self._run.params_at(self._place)
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is one layer, which compose can only call as a whole. To index or loop over layers, "
+            "give the field a tuple of them, such as tuple(chain)"
+        )
+
     def __repr__(self) -> str:
         return f"layers.{self._place[0]}" + "".join(f"[{index}]" for index in self._place[1:])
 
@@ -124,6 +136,10 @@ class _Run:
     def __init__(self, owner: Any, params: Tree, training: bool, key: Key) -> None:
         self.owner, self.params, self.training = owner, params, training
         self._key, self._count, self._trace = key, itertools.count(), _current_trace()
+
+    def compose(self, x: Any) -> Any:
+        with explaining_padded():
+            return self.owner.compose(Layers(self), x)
 
     def is_transformed(self) -> bool:
         """Whether JAX is tracing a part of `compose`. That part may run many times, and must leak nothing."""
@@ -216,7 +232,7 @@ class SettingUp(_Run):
     def _compose(self, x: Any) -> Any:
         self._trace = _current_trace()
         self._inputs = {id(leaf): position for position, leaf in enumerate(jax.tree.leaves(x))}
-        return self.owner.compose(Layers(self), x)
+        return self.compose(x)
 
     def _unused(self) -> list[Place]:
         return [place for place in places_in(self.owner) if place not in self._made]

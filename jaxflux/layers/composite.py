@@ -44,6 +44,12 @@ class Composite(Container):
     _computes = False
 
     def __init_subclass__(cls, **options: Any) -> None:
+        if "__init__" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} defines __init__, so it could not be printed or checked against a saved "
+                "file. Annotate each argument as a field, as in `width: int`, and build the layers in "
+                "__post_init__(self)"
+            )
         for name in annotated_names(cls):
             _check_name(cls, name)
         super().__init_subclass__(**options)
@@ -78,7 +84,7 @@ class Composite(Container):
 
     def apply(self, params: Tree, x: Any, *, training: bool = False, key: Key = None) -> tuple[Any, Tree]:
         run = Applying(self, params, training, key)
-        return self.compose(Layers(run), x), run.params
+        return run.compose(x), run.params
 
     def check_values(self, x: Any) -> None:
         arrays = jax.tree.leaves(x := map_arrays(as_array, x))
@@ -150,6 +156,10 @@ def _check_name(cls: type, name: str) -> None:
 
 def _as_child(value: Any, field: str) -> Layer | None:
     """The layer that a field holds; None for a setting. A class, such as a dtype, is a setting."""
+    if isinstance(value, Iterator):
+        raise TypeError(
+            f"{field} is a {type(value).__name__}, which can be read only once: pass tuple(...) of it"
+        )
     if type(value) is tuple:
         members = tuple(child for entry in value if (child := _as_child(entry, field)) is not None)
         if members and len(members) == len(value):

@@ -7,9 +7,9 @@ from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from ..activation_functions import identity
 from ..arrays import Tree, wide_dtype
 from ..descriptions import by_value, is_builtin, is_builtin_class
 from ..results import params_of
@@ -37,13 +37,19 @@ Run = Callable[[Name, Any], Any]
 
 
 def _on_steps[**Inputs](function: Callable[Inputs, jax.Array]) -> Callable[Inputs, Any]:
-    """Lets a function that treats each step by itself take `Padded` sequences, and hand their lengths on."""
+    """Lets a function that treats each step by itself take `Padded` sequences, beside single numbers."""
 
     @functools.wraps(function)
     def connection(*xs: Any, **named: Any) -> Any:
-        if xs and not named and all(isinstance(x, Padded) for x in xs):
-            return over_steps(function, *xs)
-        return function(*xs, **named)
+        padded = [x for x in xs if isinstance(x, Padded)]
+        if named or not padded or not all(isinstance(x, Padded) or np.ndim(x) == 0 for x in xs):
+            return function(*xs, **named)
+
+        def with_numbers(*arrays: Any) -> Any:
+            steps = iter(arrays)
+            return function(*(next(steps) if isinstance(x, Padded) else x for x in xs))
+
+        return over_steps(with_numbers, *padded)
 
     return connection
 
@@ -263,7 +269,7 @@ class Parallel(_Connected, init=False):
     connection is a layer, its own come last. The connection `tuple` gives the outputs as they are.
 
     A dict of inputs whose keys are the branches' names gives each branch its entry. Only where every
-    branch begins with a function or a plain `Layer` of your own does each get the whole dict, to pick from.
+    branch begins with your own function or plain `Layer` does each get the whole dict, to pick from.
 
     >>> model = jf.Parallel(jf.vcat, jf.Dense(4, 3), jf.Dense(4, 2))
     >>> model(model.init(0), np.ones((5, 4))).shape
@@ -297,6 +303,8 @@ class Parallel(_Connected, init=False):
 
 def _readers(layer: Layer, x: Any) -> list[Layer]:
     """The innermost layers that are known to get all of `x`."""
+    if isinstance(layer, Chain) and layer.layers and layer._promises("wire"):
+        return _readers(as_layer(layer[0]), x)
     try:
         entries = layer.entries(x) if isinstance(layer, Container) else []
     except SizeError:  # It may yet be given a part of `x` that suits it.
@@ -307,7 +315,7 @@ def _readers(layer: Layer, x: Any) -> list[Layer]:
 
 def _needs_arrays(layer: Layer) -> bool:
     if isinstance(layer, Function):
-        return is_builtin(layer.function) and layer.function is not identity
+        return is_builtin(layer.function)
     return is_builtin_class(type(layer)) and not isinstance(layer, Container)
 
 

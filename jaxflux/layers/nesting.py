@@ -16,7 +16,7 @@ from ..trees import STATE
 from .base import Activation, Key, Layer
 from .calling import in_float32, output_example, setting
 from .fit import check_params
-from .padded import without_lengths
+from .padded import explaining_padded, without_lengths
 from .reshaping import flatten
 from .sizes import NoExample, SizeError, describe_place
 
@@ -41,7 +41,10 @@ class Function(Layer, builtin=True):
     def forward(self, params: Tree, x: Any) -> Any:
         check_params(self, params)
         is_array = hasattr(x, "ndim") and x.ndim
-        return in_float32(lambda x: kernels.activate(x, self.function) if is_array else self.function(x), x)
+        with explaining_padded():
+            return in_float32(
+                lambda x: kernels.activate(x, self.function) if is_array else self.function(x), x
+            )
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
         known = by_value(getattr(self.function, "func", self.function)) in OVER_FEATURES - {identity}

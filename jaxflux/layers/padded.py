@@ -1,7 +1,8 @@
 """Sequences of different lengths in one array, and how their lengths travel through a model."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -14,7 +15,8 @@ __all__ = ["Padded", "last_step", "mean_over_time", "pad_sequences"]
 
 _NOT_AN_ARRAY = (
     "Padded sequences are not an array, because the padding must not count. Use jf.last_step or "
-    "jf.mean_over_time, join them with jf.add or jf.vcat, or work with their .x, .lengths and .mask"
+    "jf.mean_over_time, join or scale them with jf.add, jf.multiply or jf.vcat, make an activation a layer "
+    "of the Chain or a field of the Composite, or work with their .x, .lengths and .mask"
 )
 
 
@@ -44,6 +46,12 @@ class Padded(NamedTuple):
 
     # A tuple would join, repeat or stack itself here.
     __add__ = __mul__ = __rmul__ = __array__ = _refuse  # type: ignore[misc]
+    __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __pow__ = __neg__ = _refuse
+
+    def __matmul__(self, matrix: Any) -> Padded:
+        if np.ndim(matrix) != 2 or np.ndim(self.x) < np.ndim(self.lengths) + 2:
+            self._refuse()
+        return over_steps(lambda x: x @ matrix, self)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"Padded has no {name!r}. {_NOT_AN_ARRAY}")
@@ -147,6 +155,17 @@ def over_steps(function: Callable[..., Any], *inputs: Padded) -> Padded:
     inputs = tuple(map(cleared, inputs))
     lengths = functools.reduce(jnp.maximum, (padded.lengths for padded in inputs))
     return cleared(Padded(function(*(padded.x for padded in inputs)), lengths))
+
+
+@contextlib.contextmanager
+def explaining_padded() -> Iterator[None]:
+    """Round a user's code: gives the remedy where a function of JAX's refuses a `Padded`."""
+    try:
+        yield
+    except TypeError as error:
+        if repr(Padded) not in str(error):
+            raise
+        raise TypeError(_NOT_AN_ARRAY) from error
 
 
 def without_lengths(tree: Any) -> Any:

@@ -68,9 +68,17 @@ def input_size(declared: Size, x: Any) -> int:
     """For `setup`: the declared size, or for `auto` the length of the example's last axis."""
     if not isinstance(declared, Auto):
         return declared
-    if isinstance(x, tuple) or not x.shape:
-        raise ValueError("an `auto` size needs one array with a feature axis as the layer's example")
+    if isinstance(x, tuple | dict) or not x.shape:
+        raise ValueError(
+            f"an `auto` size needs one array with a feature axis as the layer's example, but got {_what(x)}"
+        )
     return x.shape[-1]
+
+
+def _what(x: Any) -> str:
+    if isinstance(x, dict):
+        return f"a dict with the keys {list(x)}. Pass one entry, or name a Parallel's branches by them"
+    return "a scalar" if hasattr(x, "shape") else f"a {type(x).__name__}"
 
 
 def check_sizes(layer: Any, *names: str) -> None:
@@ -98,7 +106,7 @@ def check_input(layer: Any, x: Any, size: int | None = None, *, axes: tuple[str,
             "would count the padding of Padded sequences: put jf.last_step or jf.mean_over_time before it",
         )
     if not hasattr(x, "shape"):
-        raise SizeError(layer, f"expects one array, but got a {type(x).__name__}")
+        raise SizeError(layer, f"expects one array, but got {_what(x)}")
     if axes is not None and x.ndim != len(axes):
         raise SizeError(layer, f"expects an input with the axes ({', '.join(axes)}), but got shape {x.shape}")
     if size is None or (x.ndim and x.shape[-1] == size):

@@ -56,7 +56,9 @@ def encode(value: Any, tensors: dict[str, np.ndarray]) -> Json:
             return call("call", type(value).__name__, *value.arguments())
         # A user's defaults may be edited between saving and loading.
         defaults = {name: encode(default, {}) for name, default in _defaults(value).items()}
-        return call("foreign", type(value).__name__, *value.arguments()) | {"defaults": defaults}
+        node = call("foreign", type(value).__name__, *value.arguments()) | {"defaults": defaults}
+        built = {name: encode(field, tensors) for name, field in _built(value).items()}
+        return node | {"built": built} if built else node
     if isinstance(value, dict):
         return call("foreign", "dict", (), {str(key): value[key] for key in sorted(value, key=str)})
     named = {"foreign": getattr(value, "__name__", type(value).__name__)}
@@ -80,6 +82,14 @@ def _defaults(layer: Description) -> dict[str, Any]:
         p.default is not p.empty and by_value(getattr(layer, p.name, p.empty)) == by_value(p.default)
     )
     return {p.name: p.default for p in given if is_default(p)}
+
+
+def _built(layer: Description) -> dict[str, Any]:
+    """The layers that the constructor made itself, and that its arguments therefore don't show."""
+    arguments = parameters_of(type(layer))
+    fields = {name: field for name, field in vars(layer)["_fields"].items() if name not in arguments}
+    is_composite = isinstance(layer, layers.Composite)
+    return {name: field for name, field in fields.items() if is_composite or isinstance(field, layers.Layer)}
 
 
 def _fingerprint(array: np.ndarray) -> str:
@@ -134,19 +144,21 @@ def _parts(call: Json) -> list[Json]:
     return [*call["args"], *call["kwargs"].values()]
 
 
-def _changed_defaults(saved: Json, given: Json) -> list[str]:
-    before, now = (call.get("defaults", {}) for call in (saved, given))
+def _changes(saved: Json, given: Json) -> list[str]:
+    """What differs though the arguments don't, as the class has been edited."""
     return [
-        f"{name}={_as_text(before[name])} to {_as_text(now[name])}"
-        for name in before
-        if name in now and not _same(before[name], now[name])
+        f"{what} of {_title(saved)} has changed since the file was saved, "
+        f"from {name}={_as_text(before)} to {_as_text(given[kind][name])}"
+        for kind, what in (("defaults", "a default"), ("built", "a field"))
+        for name, before in saved.get(kind, {}).items()
+        if name in given.get(kind, {}) and not _same(before, given[kind][name])
     ]
 
 
 def _same(saved: Json, given: Json) -> bool:
     if _is_call(saved) and _is_call(given):
         is_alike = _outline(saved) == _outline(given) and _same(_parts(saved), _parts(given))
-        return is_alike and not _changed_defaults(saved, given)
+        return is_alike and not _changes(saved, given)
     if isinstance(saved, list) and isinstance(given, list):
         return len(saved) == len(given) and all(map(_same, saved, given))
     if not all(isinstance(node, dict) and "foreign" in node for node in (saved, given)):
@@ -163,9 +175,9 @@ def difference(saved: Json, given: Json) -> str | None:
     if _same(saved, given):
         return None
     if _is_call(saved) and _is_call(given) and _outline(saved) == _outline(given):
-        if changed := _changed_defaults(saved, given):
-            return f"a default of {_title(saved)} has changed since the file was saved, from {changed[0]}"
-        inner = next(pair for pair in zip(_parts(saved), _parts(given)) if not _same(*pair))
+        inner = next((pair for pair in zip(_parts(saved), _parts(given)) if not _same(*pair)), None)
+        if inner is None:
+            return _changes(saved, given)[0]
         if all(map(_is_call, inner)):
             return difference(*inner)
     return f"the file has {_as_text(saved)} where the model has {_as_text(given)}"

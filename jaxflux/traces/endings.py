@@ -41,6 +41,12 @@ def ending_of(value: Value) -> Ending:
         is_last = found[0].shape == value.shape and tuple(axes) == (len(value.shape) - 1,)
         return Ending(DISTRIBUTION, *found[1:], is_last)
     if (
+        name == "div"
+        and len(kinds := {ending_of(one)._replace(is_last=False) for one in _averaged(*inputs)}) == 1
+    ):
+        # As of an Ensemble: a mean of probabilities is one too.
+        return mean if (mean := kinds.pop()).is_squashed else Ending()
+    if (
         name == "sub"
         and (log := _made_by(inputs[1]))[0] == "log"
         and (found := _sum_of_exponentials(log[1][0]))
@@ -53,7 +59,7 @@ def ending_of(value: Value) -> Ending:
 def _bare(value: Value) -> Value:
     """`value` before it was rearranged, or had its padding cleared."""
     while source := (value := original(value)).source:
-        if source.name == "select_n" and _is_zero(source.inputs[1]):
+        if source.name == "select_n" and _is_number(source.inputs[1], 0):
             value = source.inputs[2]
         elif source.name in _REARRANGE:
             value = source.inputs[0]
@@ -62,14 +68,23 @@ def _bare(value: Value) -> Value:
     return value
 
 
-def _is_zero(value: Value) -> bool:
+def _is_number(value: Value, number: int) -> bool:
     value = original(value)
-    return not value.shape and value.constant is not None and bool(value.constant == 0)
+    return not value.shape and value.constant is not None and bool(value.constant == number)
 
 
 def _made_by(value: Value) -> tuple[str, list[Value]]:
     source = _bare(value).source
     return (source.name, source.inputs) if source else ("", [])
+
+
+def _averaged(total: Value, count: Value) -> list[Value]:
+    """The arrays of which `total / count` is the mean, if it is one."""
+    summing = _bare(total).source
+    if not summing or summing.name != "reduce_sum" or not (stack := original(summing.inputs[0]).source):
+        return []
+    is_stack = stack.name == "stack" and tuple(summing.settings["axes"]) == (stack.settings["axis"],)
+    return stack.inputs if is_stack and _is_number(count, len(stack.inputs)) else []
 
 
 def _sum_of_exponentials(value: Value) -> tuple[Value, str | None, int] | None:

@@ -5,6 +5,7 @@ Each operation must treat each step by itself, or be a layer's `Memory`. Time ma
 positions: a range, a constant, or rows of a table, of which each piece then takes its own part.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,15 @@ import numpy as np
 from jax import lax
 
 from ..arrays import Tree
-from .formulas import formula_of
+from .formulas import formula_of, original
 from .graph import Graph, Operation, Value, digest, graph_of, inner_programs
 from .memory import REMEMBERS
 from .rows import COMBINES, ORDERS, SHAPES, UNKNOWN, Obstacle, obstacle_in
+
+# Which of these a trace holds may change where an axis has the length 1.
+_REARRANGE = (
+    "broadcast_in_dim concatenate convert_element_type copy iota pad reshape slice squeeze stack transpose"
+)
 
 
 class NotStepwise(Exception):
@@ -67,7 +73,9 @@ def _side_by_side(whole: Graph, short: Graph) -> list[_Node]:
             node = _Node(one, other, one.inputs, one.outputs)
             match(one.outputs, other.outputs, other.scopes)
         else:
-            raise NotStepwise(Obstacle(ORDERS, other.scopes))
+            # A layer that does nothing in the short trace shows only in the whole one.
+            is_absent = one and all(one.scopes != operation.scopes for operation in short.operations)
+            raise NotStepwise(Obstacle(ORDERS, one.scopes if one and is_absent else other.scopes))
         match(node.operands, other.inputs, other.scopes)
         nodes.append(node)
     return nodes[::-1]
@@ -81,6 +89,23 @@ def _starts_with(whole: Value, short: Value) -> bool:
     if whole.shape != short.shape and len(whole.shape) == len(short.shape):
         one = np.asarray(one)[tuple(map(slice, short.shape))]
     return digest(one) == digest(other)
+
+
+def check_same_arithmetic(whole: Graph, single: Graph) -> None:
+    """For the trace of a single step, which can't be matched operation by operation."""
+
+    def arithmetic(graph: Graph) -> Counter[Any]:
+        numbers = lambda one: (value.constant for value in map(original, one.inputs) if not value.shape)
+        known = lambda number: number is not None and not isinstance(number, jax.core.Tracer)
+        return Counter(
+            (one.scopes, one.name, *map(digest, filter(known, numbers(one))))
+            for one in graph.needed_for(graph.outputs)
+            if one.name not in _REARRANGE.split()
+        )
+
+    ours, theirs = arithmetic(whole), arithmetic(single)
+    for scopes, *_ in (ours - theirs) + (theirs - ours):
+        raise NotStepwise(Obstacle(ORDERS, scopes))
 
 
 class Stepper:

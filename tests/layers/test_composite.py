@@ -245,6 +245,29 @@ def test_several_inputs_and_padded_sequences():
     close(model(params, padded), X[[2, 4]] + dense(params["inner"], X[[2, 4]]))
 
 
+def test_padded_sequences_take_a_matrix_and_single_numbers():
+    how = lambda layers, x: jf.subtract(1, jf.multiply(x @ layers.inner.params["weight"], 0.5))
+    model = using(jf.Dense(3, 2), how)
+    params = random_params(
+        model, padded := jf.Padded(np.where(np.c_[:8] < 5, X, np.nan)[None], np.array([5]))
+    )
+    close(model(params, padded)[0], np.where(np.c_[:8] < 5, 1 - X @ params["inner"]["weight"] / 2, 0))
+
+
+def test_layers_that_a_constructor_builds_are_checked_against_a_file(tmp_path):
+    with pytest.raises(TypeError, match="Block defines __init__.*__post_init__"):
+        type("Block", (jf.Composite,), {"__init__": lambda self: None})
+
+    def block(activation):
+        build = lambda self: setattr(self, "inner", jf.Dense(self.width, 2, activation))
+        return type("Block", (jf.Composite,), {"__annotations__": {"width": int}, "__post_init__": build})(3)
+
+    jf.save(tmp_path / "net", block(jf.relu), block(jf.relu).init(0))
+    jf.load(tmp_path / "net", block(jf.relu))
+    with pytest.raises(ValueError, match=r"from inner=Dense\(3, 2, relu\) to Dense\(3, 2, tanh\)"):
+        jf.load(tmp_path / "net", block(jf.tanh))
+
+
 def test_a_bidirectional_field_skips_padding():
     model = using(
         jf.Bidirectional(jf.RNN(jf.auto, 3), connection=jf.add),
@@ -371,11 +394,18 @@ def test_a_field_that_inference_never_calls():
         ((jf.Dense(3, 2), None), None, "With.inner must be a layer, or a tuple"),
         ({"a": jf.Dense(3, 2)}, None, "With.inner must be a layer, or a tuple"),
         (None, lambda layers, x: jax.random.normal(layers.next_key()), "the call has none"),
+        (jf.Chain(jf.relu), lambda layers, x: layers.inner[0](x), r"layers.inner is one layer.*tuple\(chain"),
+        (map(jf.Scale, [3, 3]), None, "With.inner is a map, which can be read only once"),
+        (None, lambda layers, x: layers.other(x), "no field 'other'. A field needs an annotation"),
+        (jf.Dense(jf.auto, 2), lambda layers, x: layers.inner({"a": x}), r"a dict with the keys \['a'\]"),
+        (None, lambda layers, x: jf.relu(jf.Padded(x[None], 2)), "a field of the Composite"),
+        (None, lambda layers, x: jf.Padded(x, 2) @ x[0], "not an array"),
+        (None, lambda layers, x: jf.Padded(x, np.ones(8, int)) @ x.T, "not an array"),
     ],
 )
 def test_mistakes_are_named(inner, how, problem):
     model = using(inner, how)
-    with pytest.raises((TypeError, ValueError), match=problem):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=problem):
         model(model.init(0, X), X)
 
 

@@ -171,6 +171,13 @@ def test_a_routed_branch_may_have_named_branches_of_its_own():
     close(model(model.init(0), {"a": X, "b": {"p": -X, "q": 2 * X}}), wanted)
 
 
+def test_a_branch_that_begins_with_identity_gets_its_entry():
+    x = {"a": X, "b": -X}
+    close(jf.Parallel(jf.vcat, b=jf.identity, a=jf.identity)({"a": {}, "b": {}}, x), np.hstack([-X, X]))
+    model = jf.Parallel(jf.add, a=jf.Chain(jf.identity, lambda x: 3 * x), b=lambda x: x)
+    close(model(model.init(0), x), 2 * X)
+
+
 def test_branches_that_all_pick_for_themselves_get_the_whole_dict():
     model = jf.Parallel(jf.subtract, a=jf.Chain(operator.itemgetter("b"), jf.relu), b=lambda d: d["a"])
     for x in {"a": X, "b": -X}, {"a": X, "b": -X, "c": X}:
