@@ -146,7 +146,7 @@ def listings(program: Program, stepped: Step | None) -> dict[str, list[Port]]:
     whole = ports_of(program, Step(*program.graph))
     if stepped is None:
         return dict(zip(("input", "output"), whole))
-    found = {}
+    found: dict[str, list[Port]] = {}
     for role, ports, of_step in zip(("input", "output"), whole, ports_of(program, stepped)):
         # The entries of a dict begin at other places in a step than in a whole sequence.
         is_keyed = any(port.entry for port in ports)

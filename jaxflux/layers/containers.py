@@ -47,7 +47,7 @@ def _on_steps[**Inputs](function: Callable[Inputs, jax.Array]) -> Callable[Input
 
         def with_numbers(*arrays: Any) -> Any:
             steps = iter(arrays)
-            return function(*(next(steps) if isinstance(x, Padded) else x for x in xs))
+            return function(*(next(steps) if isinstance(x, Padded) else x for x in xs), **named)
 
         return over_steps(with_numbers, *padded)
 
@@ -277,7 +277,17 @@ class Parallel(_Connected, init=False):
     """
 
     def wire(self, run: Run, x: Any) -> Any:
-        return connect(self, run, [run(name, part) for name, part in self.entries(x)])
+        entries = self.entries(x)
+        try:
+            outputs = [run(name, part) for name, part in entries]
+        except (AttributeError, TypeError) as error:
+            if isinstance(x, Mapping) and self.names and entries[0][1] is x:
+                error.add_note(
+                    "Each branch of the Parallel got the whole dict, as all begin with code of your own. To "
+                    "give each the entry of its name, begin one with jf.identity"
+                )
+            raise
+        return connect(self, run, outputs)
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         if isinstance(x, Mapping) and self.names and self._routes(x):

@@ -46,7 +46,7 @@ class Padded(NamedTuple):
 
     # A tuple would join, repeat or stack itself here.
     __add__ = __mul__ = __rmul__ = __array__ = _refuse  # type: ignore[misc]
-    __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __pow__ = __neg__ = _refuse
+    __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __pow__ = __neg__ = _refuse  # type: ignore[misc]
 
     def __matmul__(self, matrix: Any) -> Padded:
         if np.ndim(matrix) != 2 or np.ndim(self.x) < np.ndim(self.lengths) + 2:

@@ -176,6 +176,8 @@ def test_a_branch_that_begins_with_identity_gets_its_entry():
     close(jf.Parallel(jf.vcat, b=jf.identity, a=jf.identity)({"a": {}, "b": {}}, x), np.hstack([-X, X]))
     model = jf.Parallel(jf.add, a=jf.Chain(jf.identity, lambda x: 3 * x), b=lambda x: x)
     close(model(model.init(0), x), 2 * X)
+    with pytest.raises(TypeError, match="begin one with jf.identity"):
+        jf.Parallel(jf.add, a=lambda x: x / 2, b=lambda x: x / 2).init(0, x)
 
 
 def test_branches_that_all_pick_for_themselves_get_the_whole_dict():
