@@ -57,7 +57,8 @@ class Dataset(tuple[Any, Any]):
 def has_names(batch: Any) -> bool:
     if isinstance(batch, Dataset) and (batch.features or batch.classes):
         return True
-    return is_frame(batch) or (isinstance(batch, tuple) and any(map(has_names, batch)))
+    parts = tuple(batch.values()) if isinstance(batch, dict) else batch
+    return is_frame(batch) or (isinstance(parts, tuple) and any(map(has_names, parts)))
 
 
 def natural_order(name: str) -> tuple[list[Any], str]:

@@ -58,7 +58,8 @@ def test_several_frames_each_keep_their_own_names():
 def test_frames_in_a_dict_keep_their_names_in_a_file(tmp_path):
     model = jf.Parallel(jf.subtract, z=MODEL, a=jf.Parallel(jf.subtract, MODEL, MODEL))
     inputs = lambda x, y: {"z": x, "a": (X.to_numpy(), y)}
-    jf.save(tmp_path / "run", model, jf.train(model, model.init(0), jf.mse, (inputs(X, Y), Y), jf.Descent()))
+    data = jf.DataLoader(inputs(X, Y) | {"y": Y}, len(X))
+    jf.save(tmp_path / "run", model, jf.train(model, model.init(0), jf.mse, data, jf.Descent()))
     _, run = jf.load(tmp_path / "run")
     assert_identical(model(run, inputs(*turned(X, Y))), model(run.params, inputs(X.to_numpy(), Y.to_numpy())))
     with pytest.raises(ValueError, match=r"frame x\[0\], as it was trained on x\['a'\]\[0\]"):
