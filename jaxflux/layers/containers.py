@@ -7,14 +7,15 @@ from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from ..activation_functions import identity
 from ..arrays import Tree, wide_dtype
 from ..descriptions import by_value, is_builtin, is_builtin_class
 from ..results import params_of
 from .base import Activation, Key, Layer
 from .calling import in_float32, in_shortest_float
+from .frames import carried_over
 from .fusion import PoolingFirst
 from .nesting import Apply, Container, Function, Name, as_layer, gather
 from .padded import Padded, over_steps, without_lengths
@@ -36,13 +37,19 @@ Run = Callable[[Name, Any], Any]
 
 
 def _on_steps[**Inputs](function: Callable[Inputs, jax.Array]) -> Callable[Inputs, Any]:
-    """Lets a function that treats each step by itself take `Padded` sequences, and hand their lengths on."""
+    """Lets a function that treats each step by itself take `Padded` sequences, beside single numbers."""
 
     @functools.wraps(function)
     def connection(*xs: Any, **named: Any) -> Any:
-        if xs and not named and all(isinstance(x, Padded) for x in xs):
-            return over_steps(function, *xs)
-        return function(*xs, **named)
+        padded = [x for x in xs if isinstance(x, Padded)]
+        if named or not padded or not all(isinstance(x, Padded) or np.ndim(x) == 0 for x in xs):
+            return function(*xs, **named)
+
+        def with_numbers(*arrays: Any) -> Any:
+            steps = iter(arrays)
+            return function(*(next(steps) if isinstance(x, Padded) else x for x in xs), **named)
+
+        return over_steps(with_numbers, *padded)
 
     return connection
 
@@ -183,13 +190,17 @@ class Chain(_Series, init=False):
     def slice(self, params: Tree, start: Name | None = None, stop: Name | None = None) -> tuple[Self, Tree]:
         """`model[start:stop]` and its parameters. Each end is a position or a name, and `stop` is left out.
 
+        For a `Run` it gives a new `Run`, which keeps the names of the ends that remain.
+
         >>> model = jf.Chain(z=jf.Dense(4, 2), a=jf.Dense(2, 4))
         >>> part, params = model.slice(model.init(0), stop="a")
         >>> part, list(params)
         (Chain(z=Dense(4, 2)), ['z'])
         """
-        part, params = self[start:stop], Apply(self, params_of(params), False, None).params
-        return part, {name: params[name] for name in part.names or ()} if self.names else params[start:stop]
+        part, whole = self[start:stop], Apply(self, params_of(params), False, None).params
+        kept = {name: whole[name] for name in part.names or ()} if self.names else whole[start:stop]
+        places = range(len(self))[self._position(start) : self._position(stop)]
+        return part, carried_over(params, kept, inputs=0 in places, outputs=len(self) - 1 in places)
 
     def wire(self, run: Run, x: Any) -> Any:
         for name in self._keys():
@@ -258,7 +269,7 @@ class Parallel(_Connected, init=False):
     connection is a layer, its own come last. The connection `tuple` gives the outputs as they are.
 
     A dict of inputs whose keys are the branches' names gives each branch its entry. Only where every
-    branch begins with a function or a plain `Layer` of your own does each get the whole dict, to pick from.
+    branch begins with your own function or plain `Layer` does each get the whole dict, to pick from.
 
     >>> model = jf.Parallel(jf.vcat, jf.Dense(4, 3), jf.Dense(4, 2))
     >>> model(model.init(0), np.ones((5, 4))).shape
@@ -266,7 +277,17 @@ class Parallel(_Connected, init=False):
     """
 
     def wire(self, run: Run, x: Any) -> Any:
-        return connect(self, run, [run(name, part) for name, part in self.entries(x)])
+        entries = self.entries(x)
+        try:
+            outputs = [run(name, part) for name, part in entries]
+        except (AttributeError, TypeError) as error:
+            if isinstance(x, Mapping) and self.names and entries[0][1] is x:
+                error.add_note(
+                    "Each branch of the Parallel got the whole dict, as all begin with code of your own. To "
+                    "give each the entry of its name, begin one with jf.identity"
+                )
+            raise
+        return connect(self, run, outputs)
 
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         if isinstance(x, Mapping) and self.names and self._routes(x):
@@ -292,6 +313,8 @@ class Parallel(_Connected, init=False):
 
 def _readers(layer: Layer, x: Any) -> list[Layer]:
     """The innermost layers that are known to get all of `x`."""
+    if isinstance(layer, Chain) and layer.layers and layer._promises("wire"):
+        return _readers(as_layer(layer[0]), x)
     try:
         entries = layer.entries(x) if isinstance(layer, Container) else []
     except SizeError:  # It may yet be given a part of `x` that suits it.
@@ -302,7 +325,7 @@ def _readers(layer: Layer, x: Any) -> list[Layer]:
 
 def _needs_arrays(layer: Layer) -> bool:
     if isinstance(layer, Function):
-        return is_builtin(layer.function) and layer.function is not identity
+        return is_builtin(layer.function)
     return is_builtin_class(type(layer)) and not isinstance(layer, Container)
 
 

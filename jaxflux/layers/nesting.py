@@ -16,7 +16,7 @@ from ..trees import STATE
 from .base import Activation, Key, Layer
 from .calling import in_float32, output_example, setting
 from .fit import check_params
-from .padded import without_lengths
+from .padded import explaining_padded, without_lengths
 from .reshaping import flatten
 from .sizes import NoExample, SizeError, describe_place
 
@@ -41,7 +41,10 @@ class Function(Layer, builtin=True):
     def forward(self, params: Tree, x: Any) -> Any:
         check_params(self, params)
         is_array = hasattr(x, "ndim") and x.ndim
-        return in_float32(lambda x: kernels.activate(x, self.function) if is_array else self.function(x), x)
+        with explaining_padded():
+            return in_float32(
+                lambda x: kernels.activate(x, self.function) if is_array else self.function(x), x
+            )
 
     def split_activation(self) -> tuple[Layer, Activation | None]:
         known = by_value(getattr(self.function, "func", self.function)) in OVER_FEATURES - {identity}
@@ -215,6 +218,13 @@ class Container(Layer):
     def entries(self, x: Any) -> list[tuple[Name, Any]]:
         """The children that get the values of `x` unchanged, each with its part of `x`."""
         return []
+
+    def _fitted_layers(self, x: Any) -> Iterator[tuple[Any, Layer]]:
+        children = self.children()
+        for name, part in self.entries(x) if self._promises("entries") else ():
+            with at_layer(name, children[name]):
+                found = list(children[name]._fitted_layers(part))
+            yield from found
 
     def _ends(self) -> list[Layer]:
         """The layers that all of the input goes through in turn, if there are such."""

@@ -53,7 +53,8 @@ class Pair(jf.Layer):
 
 
 def test_a_new_head_is_sized_seeded_and_the_only_change():
-    model, params = jf.replace_layer(MODEL, jf.Run(PARAMS, None), -1, NEW, X, seed=3)
+    model, run = jf.replace_layer(MODEL, jf.Run(PARAMS, None), -1, NEW, X, seed=3)
+    params = run.params
     assert model == jf.Chain(stem=MODEL["stem"], body=MODEL["body"], head=NEW)
     assert params["stem"] is PARAMS["stem"] and params["body"] is PARAMS["body"]
     assert PARAMS["head"]["weight"].shape == (3, 7)
@@ -127,7 +128,8 @@ def test_a_chain_is_sliced_by_name():
     front, front_params = MODEL.slice(PARAMS, stop="head")
     assert front == MODEL[:"head"] == MODEL[:2] and MODEL["body":-1] == jf.Chain(body=MODEL["body"])
     close(front(front_params, X), BODY)
-    back, back_params = MODEL.slice(jf.Run(PARAMS, None), "head")
+    back, run = MODEL.slice(jf.Run(PARAMS, None), "head")
+    back_params = run.params
     close(back(back_params, BODY), affine(PARAMS["head"], BODY))
     with pytest.raises(KeyError, match="no layer is named 'neck'"):
         MODEL.slice(PARAMS, "neck")
@@ -167,6 +169,15 @@ def test_a_routed_branch_may_have_named_branches_of_its_own():
     model = jf.Parallel(jf.add, a=inner, b=inner)
     wanted = np.maximum(X, 0) - np.tanh(X) + np.maximum(-X, 0) - np.tanh(2 * X)
     close(model(model.init(0), {"a": X, "b": {"p": -X, "q": 2 * X}}), wanted)
+
+
+def test_a_branch_that_begins_with_identity_gets_its_entry():
+    x = {"a": X, "b": -X}
+    close(jf.Parallel(jf.vcat, b=jf.identity, a=jf.identity)({"a": {}, "b": {}}, x), np.hstack([-X, X]))
+    model = jf.Parallel(jf.add, a=jf.Chain(jf.identity, lambda x: 3 * x), b=lambda x: x)
+    close(model(model.init(0), x), 2 * X)
+    with pytest.raises(TypeError, match="begin one with jf.identity"):
+        jf.Parallel(jf.add, a=lambda x: x / 2, b=lambda x: x / 2).init(0, x)
 
 
 def test_branches_that_all_pick_for_themselves_get_the_whole_dict():
