@@ -3,6 +3,7 @@
 A batch is `(x, y)` or `(x, y, weights)`. For `minimize` it may also be `(x,)`, or `x` alone.
 """
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -10,7 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from . import kernels
 from .arrays import Tree, check_count, is_float
 from .descriptions import Description
 from .layers.padded import Padded, aligned
@@ -177,8 +180,16 @@ class _Noise(_Augmentation, builtin=True):
         arrays, structure = jax.tree.flatten(x)
         if not any(map(is_float, arrays)):
             raise TypeError("noise is for inputs that are floats, but these are all integers")
-        noisy = lambda a, key: a + self.std * jax.random.normal(key, a.shape, a.dtype) if is_float(a) else a
+        noisy = lambda a, key: a + self.std * kernels.normal(key, a.shape, a.dtype) if is_float(a) else a
         return jax.tree.unflatten(structure, map(noisy, arrays, jax.random.split(key, len(arrays)))), truth
+
+
+@functools.cache
+def _beta_quantiles(alpha: float) -> np.ndarray:
+    """Equally likely values of Beta(alpha, alpha). JAX's sampler takes longer than a small model's step."""
+    from scipy.special import betaincinv
+
+    return betaincinv(alpha, alpha, (np.arange(4096) + 0.5) / 4096)
 
 
 class _Mixup(_Augmentation, builtin=True):
@@ -191,7 +202,7 @@ class _Mixup(_Augmentation, builtin=True):
                 "mixup blends the inputs, so they must be floats, and not tokens or Padded sequences"
             )
         rows, dtype, (for_shares, for_partners) = len(arrays[0]), arrays[0].dtype, jax.random.split(key)
-        shares = jax.random.beta(for_shares, self.alpha, self.alpha, (rows,), dtype)
+        shares = jax.random.choice(for_shares, jnp.asarray(_beta_quantiles(self.alpha), dtype), (rows,))
         # Each row's partner is the same distance on, and never itself.
         distance = jax.random.randint(for_partners, (), 1, max(2, rows))
         partner = lambda a: jnp.roll(a, distance, 0)

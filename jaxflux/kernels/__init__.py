@@ -23,7 +23,7 @@ from .layout import activate, add_bias, classes_outward, first_largest, stored
 from .lists import all_finite, target_for_list, update_all
 from .normalisation import normalise
 from .pooling import max_pool, mean_pool
-from .random import bernoulli, fold_in, split, uniform
+from .random import bernoulli, fold_in, normal, split, uniform
 from .recurrence import recur
 from .rows import activated, is_formula
 
@@ -39,6 +39,7 @@ __all__ = [
     "attention_weights",
     "available_cores",
     "bernoulli",
+    "normal",
     "classes_outward",
     "convolve",
     "default_platform",

@@ -85,11 +85,25 @@ def uniform(key: jax.Array, shape: tuple[int, ...], high: float, is_signed: bool
     return jax.device_put(values.reshape(shape))
 
 
+def _fractions(key: jax.Array, shape: tuple[int, ...]) -> jax.Array | None:
+    """The random bits of so many uniform numbers, in one pass; None if JAX should do the drawing."""
+    if not _is_threefry(key) or jax.export.is_symbolic_dim(size := math.prod(shape)) or size >= 2**32:
+        return None
+    a, b = _traced_threefry(jax.random.key_data(key), jax.lax.iota(np.uint32, size))
+    return (a ^ b) >> np.uint32(32 - _FRACTION)
+
+
 def bernoulli(key: jax.Array, chance: np.float32, shape: tuple[int, ...]) -> jax.Array:
     """`jax.random.bernoulli`."""
-    if not _is_threefry(key) or jax.export.is_symbolic_dim(size := math.prod(shape)) or size >= 2**32:
+    if (bits := _fractions(key, shape)) is None:
         return jax.random.bernoulli(key, chance, shape)
-    a, b = _traced_threefry(jax.random.key_data(key), jax.lax.iota(np.uint32, size))
-    return stored(
-        (a ^ b) >> np.uint32(32 - _FRACTION) < np.uint32(math.ceil(float(chance) * 2**_FRACTION))
-    ).reshape(shape)
+    return stored(bits < np.uint32(math.ceil(float(chance) * 2**_FRACTION))).reshape(shape)
+
+
+def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """`jax.random.normal`."""
+    if dtype != np.float32 or (bits := _fractions(key, shape)) is None:
+        return jax.random.normal(key, shape, dtype)
+    lowest = np.nextafter(np.float32(-1), np.float32(0))
+    uniform = stored(bits.astype(np.int32).astype(dtype) * np.float32(2 ** (1 - _FRACTION)) + lowest)
+    return stored(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform)).reshape(shape)

@@ -118,16 +118,22 @@ def _attention(
     return y.reshape(*batch, shape[-2], nheads * v.shape[-1]).astype(dtype), weights
 
 
+def _heads_as_rows(x: jax.Array) -> jax.Array:
+    """The cache's layout: each head's steps lie together. XLA would transpose any other at each step."""
+    return x.swapaxes(1, 2).reshape(-1, x.shape[1], 1, x.shape[3])
+
+
 def _empty_cache(_: Tree, sequences: Tree) -> Tree:
-    return [jnp.zeros(x.shape, x.dtype) for x in sequences[1:]]
+    return [_heads_as_rows(jnp.zeros(x.shape, x.dtype)) for x in sequences[1:]]
 
 
 def _attend_to_cache(cache: Tree, position: Any, _: Tree, pieces: Tree) -> tuple[jax.Array, Tree]:
     """Adds the new keys and values to the cache, and lets each new query see those up to its own step."""
-    q, *new = pieces
+    (rows, steps, heads, _), (q, *new) = pieces[0].shape, map(_heads_as_rows, pieces)
     k, v = (jax.lax.dynamic_update_slice_in_dim(old, x, position, 1) for old, x in zip(cache, new))
-    is_seen = jnp.arange(k.shape[1])[None] <= position + jnp.arange(q.shape[1])[:, None]
-    return kernels.weigh_values(kernels.attention_weights(q, k, None, is_seen, False), v), [k, v]
+    is_seen = jnp.arange(k.shape[1])[None] <= position + jnp.arange(steps)[:, None]
+    y = kernels.weigh_values(kernels.attention_weights(q, k, None, is_seen, False), v)
+    return y.reshape(rows, heads, steps, -1).swapaxes(1, 2), [k, v]
 
 
 def _with_one_batch_axis(array: jax.Array, batch: tuple[int, ...]) -> jax.Array:

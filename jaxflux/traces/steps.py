@@ -24,6 +24,9 @@ _REARRANGE = (
     "broadcast_in_dim concatenate convert_element_type copy iota pad reshape slice squeeze stack transpose"
 )
 
+# Both mean full float32, but with the first, XLA multiplies a single row 15 times slower on a CPU.
+_HIGHEST, _FLOAT32 = (lax.Precision.HIGHEST,) * 2, lax.DotAlgorithmPreset.F32_F32_F32
+
 
 class NotStepwise(Exception):
     """Its argument is the `Obstacle`."""
@@ -178,16 +181,30 @@ class Stepper:
                 fixed, pieces = mark.structure.unflatten(operands)
                 _, sequences = mark.structure.unflatten(value.aval for value in one.inputs)
                 memory = mark.memory.start(fixed, sequences) if memories is None else memories[len(kept)]
-                y, memory = mark.memory.advance(memory, position, fixed, pieces)
+                precision = jax.default_matmul_precision.value
+                is_full = precision == "highest" and _are_float32_on_cpu(operands)
+                with jax.default_matmul_precision(_FLOAT32.name if is_full else precision):
+                    y, memory = mark.memory.advance(memory, position, fixed, pieces)
                 results = jax.tree.leaves(y)
                 kept.append(memory)
             else:
-                results = one.primitive.bind(*operands, **_resized(one, other, piece))
+                settings = _resized(one, other, piece)
+                if (
+                    one.name == "dot_general"
+                    and settings["precision"] == _HIGHEST
+                    and _are_float32_on_cpu(operands)
+                ):
+                    settings["precision"] = _FLOAT32
+                results = one.primitive.bind(*operands, **settings)
                 results = results if one.primitive.multiple_results else [results]
                 if axis is not None and one.name == "iota" and one.settings["dimension"] == axis:
                     results = [results[0] + jax.numpy.asarray(offset(result.shape[axis]), results[0].dtype)]
             values.update(zip(other.outputs, results))
         return list(map(read, self._whole.outputs, self._short.outputs)), kept
+
+
+def _are_float32_on_cpu(arrays: Sequence[Any]) -> bool:
+    return jax.default_backend() == "cpu" and all(array.dtype == np.float32 for array in arrays)
 
 
 def _resized(whole: Operation, short: Operation, piece: Callable[[int], int]) -> dict[str, Any]:

@@ -168,6 +168,8 @@ def test_random_numbers_are_jax_s_own(seed, chance, shape):
     np.testing.assert_array_equal(
         jax.jit(draw(kernels))(jax.random.key(seed)), draw(jax.random)(jax.random.key(seed))
     )
+    normal = jax.jit(kernels.normal, static_argnums=(1, 2))(jax.random.key(seed), shape, np.float32)
+    np.testing.assert_allclose(normal, jax.random.normal(jax.random.key(seed), shape), rtol=1e-6)
 
 
 @given(st.integers(0, 2**31 - 1), st.floats(1e-6, 100), st.sampled_from([(), (0, 3), (7, 1, 33), (70_001,)]))
