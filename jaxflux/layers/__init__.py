@@ -9,6 +9,7 @@ from . import (
     cells,
     common,
     composite,
+    connections,
     containers,
     convolution,
     dense,
@@ -32,6 +33,7 @@ from .bidirectional import *
 from .cells import *
 from .common import *
 from .composite import *
+from .connections import *
 from .containers import *
 from .convolution import *
 from .dense import *
@@ -58,6 +60,7 @@ if not TYPE_CHECKING:
         *cells.__all__,
         *common.__all__,
         *composite.__all__,
+        *connections.__all__,
         *containers.__all__,
         *convolution.__all__,
         *dense.__all__,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ..arrays import Tree
 from .base import Layer
 from .cells import initialstates, split_state
-from .containers import as_connection, connect, connection_child, vcat
+from .connections import as_connection, connect, connection_child, vcat
 from .nesting import Container, Name
 from .padded import Padded, aligned
 from .recurrent import Recurrent
