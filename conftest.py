@@ -14,6 +14,8 @@ import pytest
 import jaxflux as jf
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# No test may depend on what an earlier one has compiled, or fill the user's cache. Its own tests turn it on.
+os.environ.setdefault("JAXFLUX_CACHE", "off")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=15, database=None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 from jax.typing import DTypeLike
 
 Tree = Any
@@ -15,6 +16,15 @@ _MOST_FILLED = 2**16
 
 # The dtype of float64 arrays from a file, which unlike numbers that were typed in must not be rounded.
 SAVED_FLOAT64 = np.dtype(np.float64, metadata={"saved": True})
+
+# This block leaves any trace that the import is in.
+with jax.core.eval_context():
+    _NO_TRACE = core.get_opaque_trace_state()
+
+
+def is_untraced() -> bool:
+    """Whether the caller is outside every transformation of JAX's."""
+    return core.get_opaque_trace_state() == _NO_TRACE
 
 
 def as_array(value: Any) -> Any:
@@ -180,13 +190,21 @@ def filled(shape: int | tuple[int, ...], value: float, dtype: DTypeLike = np.flo
 def as_key(seed_or_key: Any) -> jax.Array:
     """A typed JAX key from a seed, a typed key or a raw `PRNGKey`."""
     if isinstance(seed_or_key, int | np.integer):
-        return jax.random.key(seed_or_key)
+        return _key_of_seed(int(seed_or_key))
     if hasattr(seed_or_key, "dtype"):
         if jnp.issubdtype(seed_or_key.dtype, jax.dtypes.prng_key):
             return seed_or_key
         if jnp.issubdtype(seed_or_key.dtype, jnp.integer) and seed_or_key.shape in ((), (2,)):
             return (jax.random.wrap_key_data if seed_or_key.shape else jax.random.key)(seed_or_key)
     raise TypeError(f"expected an integer seed or a JAX key, but got {type(seed_or_key).__name__}")
+
+
+def _key_of_seed(seed: int) -> jax.Array:
+    """`jax.random.key`, which would compile two programs to put the seed beside a zero."""
+    is_usual = jax.config.jax_default_prng_impl == "threefry2x32" and not jax.config.jax_random_seed_offset  # type: ignore[attr-defined]
+    if not (is_usual and 0 <= seed < 2**31 and is_untraced()):
+        return jax.random.key(seed)
+    return jax.random.wrap_key_data(jax.device_put(np.array([0, seed], np.uint32)), impl="threefry2x32")
 
 
 def as_seed(seed: Any) -> int:

@@ -17,6 +17,8 @@ import numpy as np
 
 from . import kernels
 from .arrays import as_key, filled
+from .descriptions import Description
+from .runtime.eager import run_whole
 
 __all__ = [
     "glorot_normal",
@@ -36,7 +38,7 @@ __all__ = [
 
 Shape = tuple[int, ...]
 
-_SHARED_LENGTHS = (2**15, 2**18)
+_SHARED_LENGTH = 2**18
 
 
 # mypy would let a field of a `Callable` type, under its alias `init`, hide the method `Layer.init`.
@@ -75,7 +77,11 @@ def _initialiser[**Settings](
         settings = {name: _plain_number(value) for name, value in settings.items()}
         # Compiled even under `disable_jit`, so that a seed gives the same bits there.
         with jax.disable_jit(False):
-            return jnp.asarray(draw(as_key(key), sizes, **settings), jnp.float32)  # type: ignore[call-arg]
+            values = draw(as_key(key), sizes, **settings)  # type: ignore[call-arg]
+        is_ready = isinstance(values, np.ndarray | np.generic)
+        return (
+            jax.device_put(np.asarray(values, np.float32)) if is_ready else jnp.asarray(values, jnp.float32)
+        )
 
     return initialiser  # type: ignore[return-value]
 
@@ -92,22 +98,27 @@ def _fans(shape: Shape) -> tuple[int, int]:
     return max(math.prod(kernel) * inputs, 1), max(math.prod(kernel) * outputs, 1)
 
 
-def _sample(sampler: Callable[..., jax.Array], key: jax.Array, shape: Shape, **bounds: float) -> jax.Array:
-    """The numbers of `sampler(key, shape=shape)`, without compiling the generator again for each shape.
+def _sample(sampler: str, key: jax.Array, shape: Shape, *bounds: Any) -> Any:
+    """The numbers of that function of `jax.random`, without compiling it again for each shape.
 
     That takes far longer than drawing spare numbers, and JAX's default generator starts alike at any length.
+    They come as a NumPy array if they can, so that scaling them compiles nothing either.
     """
-    size = length = math.prod(shape)
-    is_default = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
-    if is_default and not isinstance(key, jax.core.Tracer):
-        length = next((shared for shared in _SHARED_LENGTHS if shared >= size), size)
-    values = sampler(key, shape=(length,), dtype=jnp.float32, **bounds)
-    return _first(values, shape)
+    size = math.prod(shape)
+    if jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value:
+        length = max(_SHARED_LENGTH, 1 << (size - 1).bit_length())
+        limits = [np.float32(bound) if isinstance(bound, float) else bound for bound in bounds]
+        if (values := run_whole(_Draw(sampler, length), key, limits)) is not NotImplemented:
+            return np.asarray(values)[:size].reshape(shape).copy()
+    return _Draw(sampler, size)(key, bounds).reshape(shape)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _first(values: jax.Array, shape: Shape) -> jax.Array:
-    return values[: math.prod(shape)].reshape(shape)
+class _Draw(Description, builtin=True):
+    sampler: str
+    length: int
+
+    def __call__(self, key: jax.Array, bounds: Any) -> jax.Array:
+        return getattr(jax.random, self.sampler)(key, *bounds, shape=(self.length,), dtype=jnp.float32)
 
 
 def _uniform(key: jax.Array, shape: Shape, bound: float) -> jax.Array:
@@ -133,7 +144,7 @@ def glorot_normal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Arr
     >>> print(f"{jf.glorot_normal(0, (150, 50)).std():.2f}")
     0.10
     """
-    return randn32(key, shape) * (gain * math.sqrt(2 / sum(_fans(shape))))
+    return _sample("normal", key, shape) * (gain * math.sqrt(2 / sum(_fans(shape))))
 
 
 @_initialiser
@@ -153,7 +164,7 @@ def kaiming_normal(key: jax.Array, shape: Shape, *, gain: float = math.sqrt(2)) 
     >>> print(f"{jf.kaiming_normal(0, (200, 50)).std():.2f}")
     0.10
     """
-    return randn32(key, shape) * (gain / math.sqrt(_fans(shape)[0]))
+    return _sample("normal", key, shape) * (gain / math.sqrt(_fans(shape)[0]))
 
 
 @_initialiser
@@ -167,10 +178,8 @@ def truncated_normal(
     """
     if not (std > 0 and lo < hi):
         raise ValueError(f"truncated_normal needs std > 0 and lo < hi, but got {std=}, {lo=} and {hi=}")
-    standard = _sample(
-        jax.random.truncated_normal, key, shape, lower=(lo - mean) / std, upper=(hi - mean) / std
-    )
-    return jnp.clip(mean + std * standard, lo, hi)
+    standard = _sample("truncated_normal", key, shape, (lo - mean) / std, (hi - mean) / std)
+    return (mean + std * standard).clip(lo, hi)
 
 
 @_initialiser
@@ -268,4 +277,4 @@ def randn32(key: jax.Array, shape: Shape) -> jax.Array:
     >>> print(f"{jf.randn32(0, (100, 50)).std():.1f}")
     1.0
     """
-    return _sample(jax.random.normal, key, shape)
+    return _sample("normal", key, shape)

@@ -8,23 +8,24 @@ import numpy as np
 from ..arrays import Signature, Tree, signature
 from ..descriptions import cached_for_builtins
 from ..layers import Layer
-from ..layers.facts import Output, output_of
+from ..layers.facts import Output, inference_of, output_of
 from ..layers.padded import Padded, all_padded
 from ..traces.formulas import original
 
 
 def output_masks(model: Layer, params: Tree, x: Any, output: Output) -> list[np.ndarray]:
     """The mask `(N, time)` of each output that has a value for each step of a padded sequence."""
-    if not (sequences := all_padded(output.with_lengths)):
+    if not all_padded(output.with_lengths):
         # A function of the user's may have dropped the lengths, and still give an output for each step.
         followed = _followed_inputs(model, signature(params), signature(signature(x).abstract(output.rows)))
         return [np.asarray(all_padded(x)[place].mask) for place in followed]
-    values = dict(zip(map(id, jax.tree.leaves(output.with_lengths)), output.graph.outputs))
+    graph, shapes = inference_of(model, signature(params), signature(signature(x).abstract(output.rows)))
+    values, sequences = dict(zip(map(id, jax.tree.leaves(shapes)), graph.outputs)), all_padded(shapes)
     wanted, leaves = [original(values[id(one.lengths)]) for one in sequences], jax.tree.leaves((params, x))
     if output.rows != signature(x).rows and any(value.source for value in wanted):
         return output_masks(model, params, x, output_of(model, signature(params), signature(x)))
     # Only what the lengths depend on is computed, which is nearly always nothing.
-    lengths = map(np.asarray, output.graph._replace(outputs=wanted).run(leaves))
+    lengths = map(np.asarray, graph._replace(outputs=wanted).run(leaves))
     return [np.arange(one.x.shape[n.ndim]) < n[..., None] for one, n in zip(sequences, lengths)]
 
 

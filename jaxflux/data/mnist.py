@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..paths import PathLike, resolve
+from ..paths import PathLike, cache_root, resolve
 from . import catalogue, idx
 from .dataset import Dataset, DataUnavailableError
 
@@ -98,8 +98,7 @@ def fashion_mnist(split: str = "train", data_dir: PathLike | None = None) -> Dat
 def _load(wanted: _Set, split: str, data_dir: PathLike | None) -> Dataset:
     if split not in _FILES:
         raise ValueError(f"{wanted.title} has the splits 'train' and 'test', but got {split!r}")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxflux"
-    roots = [resolve(root) for root in (data_dir, os.environ.get("JAXFLUX_DATA"), cache) if root]
+    roots = [resolve(root) for root in (data_dir, os.environ.get("JAXFLUX_DATA"), cache_root()) if root]
     passed_over: list[str] = []
     for root in roots:
         if data := _find(wanted, split, root, passed_over):

@@ -8,6 +8,7 @@ from .cells import run_cell
 from .choice import (
     ONE_KERNEL,
     available_cores,
+    choices,
     default_platform,
     is_debugging,
     is_jit_disabled,
@@ -17,6 +18,8 @@ from .choice import (
     without_tiny_forms,
 )
 from .convolution import Window, convolve, windows_over
+from .cpu.engine import load_all
+from .cpu.host import find_host
 from .dense import affine, einsum
 from .gathering import look_up, take_rows
 from .layout import activate, add_bias, classes_outward, first_largest, stored
@@ -39,6 +42,9 @@ __all__ = [
     "attention_weights",
     "available_cores",
     "bernoulli",
+    "choices",
+    "find_host",
+    "load_all",
     "normal",
     "classes_outward",
     "convolve",

@@ -22,7 +22,7 @@ _has_tiny_forms: Any = jax.make_user_context(True)
 
 def tuned_for_cpu(wanted: bool, threads: int | None = None) -> contextlib.AbstractContextManager[Any]:
     """Chooses the forms in a block. Outside any, they follow JAX's default device, and use every core."""
-    return _wanted((wanted, threads))
+    return _wanted((wanted, threads or _wanted.value[1]))
 
 
 def built_for(host: Host) -> contextlib.AbstractContextManager[Any]:
@@ -33,6 +33,11 @@ def built_for(host: Host) -> contextlib.AbstractContextManager[Any]:
 def without_tiny_forms() -> contextlib.AbstractContextManager[Any]:
     """For a loop that can't be one kernel of XLA's anyway, where its tiny products are slower than ours."""
     return _has_tiny_forms(False)
+
+
+def choices() -> tuple[Any, ...]:
+    """All that decides, beside its arguments, which forms a traced function takes."""
+    return _wanted.value, _host.value, _has_tiny_forms.value, available_cores()
 
 
 def is_tiny(multiplications: int) -> bool:

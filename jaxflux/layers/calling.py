@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Tree, as_array, as_key, check_precision, is_float, map_arrays, widened
-from ..descriptions import as_code, is_builtin
+from ..descriptions import Description, as_code, is_builtin
 from ..results import names_in, params_of
+from ..runtime.eager import run_whole
 from ..traces.formulas import formula_of
 from ..traces.graph import trace
 from ..traces.rows import ROWS_APART
@@ -74,13 +76,7 @@ def guarded[Apply: Callable[..., tuple[Any, Tree]]](apply: Apply) -> Apply:
     """The `apply` that users call, from the one that a layer wrote."""
     traced = functools.partial(_traced, apply)
 
-    @functools.partial(jax.jit, static_argnums=(0, 3))
-    def compiled(layer: Any, params: Tree, x: Any, training: bool, key: Any) -> tuple[Any, Tree]:
-        with inlined():
-            y, new_params = traced(layer, params, x, training, key)
-        # Only statistics can change, and returning the weights would copy them.
-        statistics = lambda path, leaf: leaf if in_state(path) else None
-        return y, jax.tree.map_with_path(statistics, new_params) if training else None
+    owner = apply.__qualname__.rpartition(".")[0]
 
     @functools.wraps(apply)
     def call(
@@ -117,7 +113,9 @@ def guarded[Apply: Callable[..., tuple[Any, Tree]]](apply: Apply) -> Apply:
                 x = layer.convert(x, _input_dtype(params))
             elif layer.traits.keeps_integers:
                 layer.check_values(x)
-            y, state = compiled(layer, params, x, bool(training), key)
+            whole = _whole(layer, owner, bool(training))
+            found = run_whole(whole, params, x, key)
+            y, state = _jitted(whole, params, x, key) if found is NotImplemented else found
             if training:
                 params = jax.tree.map(lambda old, new: old if new is None else new, params, state)
         if caller is None and not isinstance(x, jax.Array):
@@ -127,6 +125,26 @@ def guarded[Apply: Callable[..., tuple[Any, Tree]]](apply: Apply) -> Apply:
         return y if caller or isinstance(y, jax.Array) else without_lengths(y), params
 
     return call  # type: ignore[return-value]
+
+
+class _Whole(Description, builtin=True):
+    """One of our layers with all that is in it, from the `apply` of its base class `owner`."""
+
+    layer: Any
+    owner: str
+    training: bool
+
+    def __call__(self, params: Tree, x: Any, key: Any) -> tuple[Any, Tree]:
+        base = next(cls for cls in type(self.layer).__mro__ if cls.__qualname__ == self.owner)
+        with inlined():
+            y, new = _traced(inspect.unwrap(vars(base)["apply"]), self.layer, params, x, self.training, key)
+        # Only statistics can change, and returning the weights would copy them.
+        statistics = lambda path, leaf: leaf if in_state(path) else None
+        return y, jax.tree.map_with_path(statistics, new) if self.training else None
+
+
+_whole = functools.lru_cache(1024)(_Whole)
+_jitted = jax.jit(lambda whole, *args: whole(*args), static_argnums=0)
 
 
 def _is_in_taylor_mode(params: Tree, x: Any) -> bool:

@@ -107,7 +107,7 @@ class Cell(CellOptions):
         )
 
     def initialstates(self) -> Tree:
-        return jnp.zeros(self.out_features, jnp.float32)
+        return filled(self.out_features, 0)
 
     def project(self, params: Tree, x: jax.Array) -> jax.Array:
         """`x @ input_weight + bias`: the input's share of every gate."""

@@ -180,7 +180,7 @@ class Scale(OverLastAxes):
 
     def setup(self, key: jax.Array, x: Any) -> Tree:
         scale = jnp.asarray(self.initialiser(key, self._resolved_shape(x)))
-        return {"scale": scale} | ({"bias": jnp.zeros_like(scale)} if self.bias else {})
+        return {"scale": scale} | ({"bias": filled(scale.shape, 0, scale.dtype)} if self.bias else {})
 
     def forward(self, params: Tree, x: jax.Array) -> jax.Array:
         check_input(self, x)

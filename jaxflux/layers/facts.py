@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Signature, Tree, count_numbers, is_float
+from ..cache.facts import lasting
 from ..descriptions import cached_for_builtins, is_builtin
 from ..traces.endings import Ending, ending_of
 from ..traces.formulas import original
@@ -34,7 +35,6 @@ class Output(NamedTuple):
     with_lengths: Tree
     rows: int | None
     ending: Ending
-    graph: Graph
 
 
 def _apply(model: Layer, params: Tree, x: Any, training: bool) -> tuple[Any, list[Any]]:
@@ -48,7 +48,7 @@ def _statistics(params: Tree) -> list[Any]:
     return [leaf for path, leaf in jax.tree.leaves_with_path(params) if in_state(path)]
 
 
-@cached_for_builtins
+@lasting
 def forward_pass(model: Layer, params: Signature, x: Signature) -> Work:
     """In training, on a job's largest batch. Refuses a layer that could never train on it."""
     with setting(full_batch, True):
@@ -57,14 +57,19 @@ def forward_pass(model: Layer, params: Signature, x: Signature) -> Work:
 
 
 @cached_for_builtins
+def inference_of(model: Layer, params: Signature, x: Signature) -> tuple[Graph, Tree]:
+    return trace(functools.partial(apply_inside, model), params.abstract(), x.abstract())
+
+
+@lasting
 def output_of(model: Layer, params: Signature, x: Signature) -> Output:
-    graph, shapes = trace(functools.partial(apply_inside, model), params.abstract(), x.abstract())
+    graph, shapes = inference_of(model, params, x)
     arrays = without_lengths(shapes)
     ending = ending_of(graph.outputs[0]) if hasattr(arrays, "shape") else Ending()
-    return Output(arrays, shapes, x.rows, ending, graph)
+    return Output(arrays, shapes, x.rows, ending)
 
 
-@cached_for_builtins
+@lasting
 def numbers_per_row(model: Layer, params: Signature, x: Signature) -> int:
     """About how many numbers one row's input and layer outputs hold."""
     outputs = output_shapes(model, params.abstract(), x.abstract())
@@ -80,7 +85,7 @@ def rows_are_independent(
     )
 
 
-@cached_for_builtins
+@lasting
 def _is_proved(model: Layer, params: Signature, x: Signature, size: int, mode: str) -> bool:
     rows: Any = x.rows, size
     whole, part = (_graph(model, params, x, count, mode) for count in rows)

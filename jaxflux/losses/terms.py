@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from ..arrays import as_array, as_weights, wide_dtype
 from ..columns.matching import in_order_of
 from ..kernels import classes_outward
+from .compiling import failures
 from .traits import ANY, CLASSES, Labels
 
 Aggregate = Callable[[jax.Array], jax.Array]
@@ -38,8 +39,10 @@ def as_floats(value: Any) -> jax.Array:
 
 
 def require(valid: Callable[[Any], Any], values: Any, weights: Any, rule: str) -> None:
-    """Names the first of `values` that counts and isn't `valid`. Traced values can't be checked."""
+    """Names the first of `values` that counts and isn't `valid`. A trace can only note that one isn't."""
     if is_traced(values, weights):
+        if (noted := failures.get()) is not None:
+            noted.append(jnp.any(~valid(values) if weights is None else ~valid(values) & (weights != 0)))
         return
     values = np.asarray(values)
     bad = ~valid(values) if weights is None else ~valid(values) & (np.asarray(weights) != 0)

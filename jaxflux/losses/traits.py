@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arrays import Signature
-from ..descriptions import cached_for_builtins
+from ..cache.facts import lasting
 from ..traces.graph import trace
 from ..traces.rows import is_mean_over_rows
+from .compiling import compiled_whole
 
 # Kinds of prediction: any numbers that are compared with the targets as they are; unbounded scores of two
 # classes or of several; chances that stand alone or add up to 1; a distance.
@@ -67,6 +68,8 @@ def declares[Loss: Callable[..., Any]](
     takes: str, labels: Labels, *, is_mean: bool = True
 ) -> Callable[[Loss], Loss]:
     def decorate(function: Any) -> Any:
+        function = compiled_whole(function)
+
         @functools.wraps(function)
         def loss(prediction: Any, target: Any, **keywords: Any) -> Any:
             result = function(prediction, target, **keywords)
@@ -126,7 +129,7 @@ def traits_of(function: Any, arguments: Signature) -> LossTraits:
     return found[0] if len(found) == 1 else LossTraits()
 
 
-@cached_for_builtins
+@lasting
 def is_mean(function: Any, arguments: Signature, rows: int, axis: int = 0, with_slope: bool = False) -> bool:
     """Whether the function is declared or proved to be a mean along an axis, over parts of so many `rows`.
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..arrays import as_array
 from ..kernels import first_largest
+from ..losses.compiling import compiled_whole
 from ..losses.terms import (
     aggregate,
     aligned_weights,
     as_floats,
     checked_classes,
-    is_traced,
     mismatch,
     nan_unless,
     require,
@@ -35,6 +35,13 @@ def accuracy(
     >>> float(jf.accuracy([[0.1, 0.9], [0.8, 0.2]], [1, 1])), float(jf.accuracy([0.9, 0.2], [True, False]))
     (0.5, 1.0)
     """
+    output, reading = current.get() or (None, None)
+    reading = reading if output is prediction else None
+    return _accuracy(prediction, target, threshold=threshold, weights=weights, reading=reading)
+
+
+@compiled_whole
+def _accuracy(prediction: Any, target: Any, *, threshold: Any, weights: Any, reading: Any) -> jax.Array:
     scores, target = as_floats(prediction), as_array(target)
     columns = scores if scores.ndim > 1 else scores[..., None]
     shape, count = columns.shape[:-1], columns.shape[-1]
@@ -42,8 +49,6 @@ def accuracy(
         raise mismatch(scores.shape, target.shape, shape)
     weights = aligned_weights(weights, shape)
     if count == 1:
-        output, reading = current.get() or (None, None)
-        reading = reading if output is prediction else None
         right, valid = _binary(columns[..., 0], target.reshape(shape), weights, threshold, reading)
     elif target.shape == shape:
         classes, valid = checked_classes(target, count, weights)
@@ -74,6 +79,5 @@ def _binary(scores: jax.Array, target: Any, weights: Any, threshold: Any, readin
     is_certain = True
     if threshold is None:
         threshold, is_certain = threshold_for(reading, scores, as_floats(target), counts)
-        if not is_traced(is_certain) and not is_certain:
-            raise ValueError(AMBIGUOUS)
+        require(lambda certain: certain, is_certain, None, AMBIGUOUS)
     return ((scores > threshold) == (target > 0.5)) & ~jnp.isnan(scores), is_label(target) & is_certain

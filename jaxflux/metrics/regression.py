@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import as_array
 from ..columns.matching import in_order_of
 from ..losses import mse
+from ..losses.compiling import compiled_whole
 from ..losses.terms import is_traced, paired
 
 
@@ -23,12 +24,15 @@ def _keeping_digits[Metric: Callable[..., jax.Array]](function: Metric) -> Metri
         if jax.enable_x64.value or is_traced(*arrays, weights) or all(a.dtype.itemsize < 8 for a in arrays):
             return function(*arrays, weights=weights)
         with jax.enable_x64():
-            return function(np.asarray(arrays[0], float), arrays[1], weights=weights).astype(jnp.float32)
+            return jax.device_put(
+                np.float32(function(np.asarray(arrays[0], float), arrays[1], weights=weights))
+            )
 
     return metric  # type: ignore[return-value]
 
 
 @_keeping_digits
+@compiled_whole
 def rmse(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     """The root of `mse`: the typical error, in the targets' own unit.
 
@@ -41,6 +45,7 @@ def rmse(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
 
 
 @_keeping_digits
+@compiled_whole
 def r2(prediction: Any, target: Any, *, weights: Any = None) -> jax.Array:
     """The share of the targets' variance that is explained: 1 is perfect, and 0 no better than their mean.
 

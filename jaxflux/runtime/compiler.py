@@ -1,13 +1,13 @@
 """Settings of XLA for the programs that jaxflux compiles, by the size of their work. None is global.
 
-None is stable API either. So each is tried once, and a program is compiled without those that are gone, or
-that the user has set in `XLA_FLAGS`.
+None is stable API either. So a program that fails to compile is tried without those that are gone. It never
+gets one that the user has set in `XLA_FLAGS`.
 """
 
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,50 +41,65 @@ _CUDA = {
 # XLA's library for sums can give wrong results, as for a layer norm's gradient in JAX 0.12.2. So on a CPU
 # even the plain plan leaves it only the products.
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_SKIPPED = "xla_disable_hlo_passes"
 _SOUND = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"}
 
 Run = Callable[[list[Any], list[Any]], list[Any]]
 
 
-def jit_plainly(run: Run, platform: str) -> Run:
-    return jax.jit(run, compiler_options=_usable(_SOUND if platform == "cpu" else {}, platform))
+class Jitted(NamedTuple):
+    """A function under `jax.jit`, and the settings to compile it with. It may give spare last outputs."""
+
+    function: Any
+    options: dict[str, Any]
+
+
+def jit_plainly(run: Run, platform: str) -> Jitted:
+    return Jitted(jax.jit(run), _not_the_users(_SOUND if platform == "cpu" else {}))
 
 
 def jit_program(
     run: Run, traced: Any, platform: str, devices: int, donates: bool = False, *, threads: bool = True
-) -> Run:
-    """`run`, which evaluates the program `traced`, compiled with the settings that suit it.
+) -> Jitted:
+    """`run`, which evaluates the program `traced`, with the settings that suit it.
 
     If it `donates`, its outputs may take over the memory of its second list of arrays.
     """
-    jit = functools.partial(jax.jit, run, donate_argnums=(1,) * donates)
     if devices > 1:
         return jit_plainly(run, platform)
+    jitted = jax.jit(run, donate_argnums=(1,) * donates)
     if platform != "cpu":
         is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
-        return jit(compiler_options=_usable(_CUDA if is_cuda else {}, platform))
+        return Jitted(jitted, _not_the_users(_CUDA if is_cuda else {}))
     work = work_of(graph_of(traced))
     # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.
-    options = _usable(
-        {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2} | _SOUND, platform
-    )
+    options = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2} | _SOUND
     skipped = ["cpu-parallel-task-assigner"] if work.largest_array <= WORTH_SPLITTING or not threads else []
     if _fits_one_kernel(traced.jaxpr, work):
-        needed = {
-            _LIBRARY: "",
-            "xla_disable_hlo_passes": ",".join([*skipped, "tree_reduction_rewriter"]),
-        }
-        if _usable(needed, platform) == needed and _can_mark_calls():
-            compiled = jax.jit(functools.partial(_as_one_kernel, run), compiler_options=options | needed)
-            return lambda constants, arguments: compiled(constants, arguments)[:-1]
+        needed = {_LIBRARY: "", _SKIPPED: ",".join([*skipped, "tree_reduction_rewriter"])}
+        if _usable(_not_the_users(needed), platform) == needed and _can_mark_calls():
+            return Jitted(jax.jit(functools.partial(_as_one_kernel, run)), _not_the_users(options | needed))
     # XLA would run even some large loops as one kernel on one thread, and such a kernel can't hold a barrier.
     skipped.append("small-while-loop-hoisting")
-    return jit(compiler_options=options | _usable({"xla_disable_hlo_passes": ",".join(skipped)}, platform))
+    return Jitted(jitted, _not_the_users(options | {_SKIPPED: ",".join(skipped)}))
+
+
+def compile_with(lowered: Any, options: dict[str, Any], platform: str) -> Any:
+    try:
+        return lowered.compile(options)
+    except Exception:
+        if (usable := _usable(options, platform)) == options:
+            raise
+    return lowered.compile(usable)
+
+
+def _not_the_users(options: dict[str, Any]) -> dict[str, Any]:
+    users = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: value for name, value in options.items() if name not in users}
 
 
 def _usable(options: dict[str, Any], platform: str) -> dict[str, Any]:
-    users = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
-    ours = tuple((name, value) for name, value in options.items() if name not in users)
+    ours = tuple(options.items())
     return dict(ours if _compiles(ours, platform) else (one for one in ours if _compiles((one,), platform)))
 
 

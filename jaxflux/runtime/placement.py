@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ..arrays import Tree
 from ..descriptions import Description
 from ..kernels import default_platform, tuned_for_cpu
-from .compiler import Run, jit_plainly, jit_program
+from .compiler import Jitted, Run, jit_plainly, jit_program
 
 _HOST_DATA_LIMIT = 2**30
 
@@ -47,6 +47,13 @@ class Placement(Description, builtin=True):
     def devices(self) -> list[Any]:
         by_id = {device.id: device for device in jax.devices(self.platform)}
         return [by_id[id_] for id_ in self.ids]
+
+    @property
+    def devices_used(self) -> list[Any]:
+        default = jax.default_device.value
+        return self.devices or [
+            default if hasattr(default, "id") else jax.local_devices(backend=self.platform)[0]
+        ]
 
     @property
     def is_one_cpu(self) -> bool:
@@ -116,7 +123,7 @@ class Placement(Description, builtin=True):
         with tuned_for_cpu(tuned and self.is_one_cpu):
             return jax.make_jaxpr(replicated, return_shape=True)(*args)
 
-    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Run:
+    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Jitted:
         return (
             jit_program(run, traced, self.platform, max(1, len(self.ids)), donates)
             if tuned

@@ -1,7 +1,8 @@
 """The cache of compiled programs, which never goes stale.
 
 A function built from jaxflux's own objects is known by their values. Any other may read a global that has
-changed, so it is traced again and known by its trace, with the arrays that it captured as arguments.
+changed, so it is traced again and known by its trace, with the arrays that it captured as arguments. The same
+holds for the programs that an earlier process has left on the disk.
 """
 
 import collections
@@ -16,10 +17,14 @@ import numpy as np
 from jax.extend import core
 
 from ..arrays import signature, snapshot
+from ..cache.facts import load, save
+from ..cache.keys import key_of
 from ..descriptions import is_builtin
-from ..kernels import is_jit_disabled
+from ..kernels import choices, is_jit_disabled
 from ..traces.graph import digest
+from .executables import about_devices, compile_or_load, load_stored
 from .placement import Placement
+from .waiting import compiling
 
 _CAPACITY = 64
 
@@ -40,8 +45,13 @@ class Program(NamedTuple):
     def __call__(self, *args: Any) -> Any:
         if self.outputs is None:
             return self.compiled(*jax.tree.map(jnp.asarray, args))
-        first, others = jax.tree.leaves(args[0]), jax.tree.leaves(args[1:])
-        return jax.tree.unflatten(self.outputs, self.compiled([*self.captured, *others], first))
+        outputs = self.compiled(*_arguments(self.captured, args))
+        return self.outputs.unflatten(outputs[: self.outputs.num_leaves])
+
+
+def _arguments(captured: list[Any], args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """The first argument's arrays are apart, so that they can be donated."""
+    return [*captured, *jax.tree.leaves(args[1:])], jax.tree.leaves(args[0])
 
 
 _cache: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
@@ -55,29 +65,83 @@ def program(
     tuned: bool,
     donates: bool = False,
 ) -> Program:
-    """The compiled form of `function`, for arguments shaped like `args`. Under `disable_jit`, itself.
+    """The compiled form of `function`, for arguments like `args`. Under `disable_jit`, the function itself.
 
     If it `donates`, a call uses up its first argument.
     """
     if is_jit_disabled():
         return Program(function, [], None, Pace())
-    key: Hashable = None
-    if known_by_value := is_builtin(function):
-        modes = tuned, donates, jax.enable_x64.value, jax.default_matmul_precision.value
-        key = function, placement, signature(args), modes
-    if key is None or (entry := _recall(key)) is None:
-        traced, shapes = placement.trace(function, args, tuned)
-        captured, structure = placement.put(snapshot(list(traced.consts))), jax.tree.structure(shapes)
-        jaxpr, split = traced.jaxpr, len(jax.tree.leaves(args[0]))
-        key = key or (_fingerprint(jaxpr), split, placement, tuned, donates)
-        known = _recall(key)
-        count = len(captured)
-        run = lambda kept, first: jax.core.eval_jaxpr(jaxpr, kept[:count], *first, *kept[count:])
-        compiled = known.compiled if known else placement.compile(run, traced, tuned, donates)
-        entry = Program(compiled, captured, structure, known.pace if known else Pace())
-        # A user's captured arrays may be large, so the cache doesn't keep them alive.
-        _remember(key, entry if known_by_value else entry._replace(captured=[]))
+    if not is_builtin(function):
+        return new_program(function, args, placement, tuned, donates)
+    modes = _modes(args, placement, tuned, donates), jax.default_matmul_precision.value, choices()
+    if (entry := _recall(key := (function, signature(args), modes))) is None:
+        _remember(key, entry := new_program(function, args, placement, tuned, donates))
     return entry
+
+
+def new_program(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    placement: Placement,
+    tuned: bool,
+    donates: bool = False,
+) -> Program:
+    """`program`, for a caller that keeps it by itself."""
+    modes, name = _modes(args, placement, tuned, donates), None
+    with compiling():
+        if is_builtin(function) and not modes.places:
+            weak = [getattr(leaf, "weak_type", False) for leaf in jax.tree.leaves(args)]
+            name = key_of(function, signature(args), weak, tuned, donates, about_devices(placement))
+        return _from_disk(name, placement) or _from_trace(function, args, modes, name)
+
+
+class _Modes(NamedTuple):
+    """What a program is compiled for. It runs at the `places` where the user has put arrays, if any."""
+
+    placement: Placement
+    tuned: bool
+    donates: bool
+    x64: bool
+    default_device: Any
+    places: frozenset[Any]
+
+
+def _modes(args: tuple[Any, ...], placement: Placement, tuned: bool, donates: bool) -> _Modes:
+    places = _places(args, placement)
+    return _Modes(placement, tuned, donates, jax.enable_x64.value, jax.default_device.value, places)
+
+
+def _places(args: tuple[Any, ...], placement: Placement) -> frozenset[Any]:
+    arrays = () if placement.ids else jax.tree.leaves(args)
+    return frozenset(a.sharding for a in arrays if isinstance(a, jax.Array) and a.committed)
+
+
+def _from_disk(name: str | None, placement: Placement) -> Program | None:
+    stored, outputs = load(name) or (None, None)
+    compiled = stored and load_stored(stored, placement)
+    return compiled and Program(compiled, [], outputs, Pace())
+
+
+def _from_trace(function: Any, args: tuple[Any, ...], modes: _Modes, name: str | None) -> Program:
+    placement, tuned, donates = modes[:3]
+    traced, shapes = placement.trace(function, args, tuned)
+    captured, outputs = placement.put(snapshot(list(traced.consts))), jax.tree.structure(shapes)
+    jaxpr, count, key = traced.jaxpr, len(captured), None
+    if not is_builtin(function):
+        key = _fingerprint(jaxpr), len(jax.tree.leaves(args[0])), modes, _places(tuple(captured), placement)
+        if (known := _recall(key)) is not None:
+            return known._replace(captured=captured, outputs=outputs)
+    run = lambda kept, first: jax.core.eval_jaxpr(jaxpr, kept[:count], *first, *kept[count:])
+    jitted = placement.compile(run, traced, tuned, donates)
+    compiled, stored = compile_or_load(jitted, traced, _arguments(captured, args), placement)
+    # Captured arrays may be the user's data, so a program that has any is traced again in each process.
+    if stored and not captured:
+        save(name, (stored, outputs))
+    entry = Program(compiled, [], outputs, Pace())
+    if key is not None:
+        # A user's captured arrays may be large, so the cache doesn't keep them alive.
+        _remember(key, entry)
+    return entry._replace(captured=captured)
 
 
 def _recall(key: Hashable) -> Program | None:

@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 from ..arrays import Tree, byte_size, signature
+from ..layers.calling import setting
 from ..runtime.programs import Pace, Program, program
+from ..runtime.waiting import shows_progress
 from .feeds.batches import Batches
 from .job import Job
 from .loop.compiled import NO_FAULT, stretch_of
@@ -27,8 +29,8 @@ Keep = Callable[[Any, dict[str, np.ndarray], int, bool], None]
 
 
 class Dispatcher:
-    def __init__(self, job: Job, params: Tree) -> None:
-        self._job, self._placement = job, job.placement
+    def __init__(self, job: Job, params: Tree, progress: bool | None) -> None:
+        self._job, self._placement, self._progress = job, job.placement, progress
         self._programs: dict[Any, Program] = {}
         self._validation = job.validation and job.validation.batch
         # A program takes NumPy's arrays to the default device faster by itself.
@@ -115,7 +117,7 @@ class Dispatcher:
         self, function: Any, args: tuple[Any, ...], variant: Any = None, donates: bool = False
     ) -> Program:
         if (key := (id(function), variant)) not in self._programs:
-            with jax.debug_nans(False):
+            with jax.debug_nans(False), setting(shows_progress, self._progress):
                 self._programs[key] = program(function, args, self._placement, self._job.plan.tuned, donates)
         return self._programs[key]
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from ..arrays import Signature, Tree, signature
-from ..descriptions import cached_for_builtins
+from ..cache.facts import lasting
 from ..optimisers import OAdam, OptimiserChain, Rprop
 from ..optimisers.levenberg_marquardt import LevenbergMarquardt
 from ..optimisers.modifiers import Modifier
@@ -61,7 +61,7 @@ def trial_update(optimizer: Any, grads: Tree, opt_state: Tree, params: Tree) -> 
     )
 
 
-@cached_for_builtins
+@lasting
 def rule_of(optimizer: Any, shapes: Signature, frozen: tuple[int, ...] = ()) -> Rule:
     """`frozen` has the places of the parameters that don't change."""
     if isinstance(optimizer, LevenbergMarquardt):

@@ -48,7 +48,8 @@ class Runner:
     ) -> None:
         self.job, self.placement, self.marks, options = job, job.placement, marks_of(job), job.options
         self._callbacks, self._checkpoint, self._earlier = callbacks or Callbacks(), checkpoint, earlier
-        self._device = Dispatcher(job, params)
+        progress = progress if self.placement.is_primary else False
+        self._device = Dispatcher(job, params, progress)
         if earlier is not None:
             val_loss = lambda best: self.placement.fetch(self._scores(self.placement.put(best)))["val_loss"]
             self._device.go_to(
@@ -73,7 +74,7 @@ class Runner:
         self.epoch_ends: list[int] = []
         self._nan_metrics: set[str] = set()
         unit = "epoch" if options.steps is None else "step"
-        self._bar = ProgressBar(progress if self.placement.is_primary else False, options.length, unit)
+        self._bar = ProgressBar(progress, options.length, unit)
 
     @property
     def at(self) -> Place:

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from ...arrays import Tree, is_key
 from ...kernels import tuned_for_cpu
-from ..compiler import Run, jit_program
+from ..compiler import Jitted, Run, jit_program
 from ..placement import Placement
 from .sharing import AXIS
 
@@ -93,7 +93,7 @@ class Cores(Placement, builtin=True):
         with tuned_for_cpu(tuned, threads=1):
             return make(*shapes)
 
-    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Run:
+    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Jitted:
         if len(self.ids) > 1:
             whole, mesh = PartitionSpec(), self._sharding(AXIS).mesh
             run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)

@@ -1,11 +1,11 @@
 """The progress bar."""
 
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ...results import latest_figures
+from ...runtime.waiting import is_watched
 
 _QUIET_SECONDS = 1.0
 
@@ -18,8 +18,7 @@ class ProgressBar:
         self._bar: Any = None
         self._start = time.monotonic()
         self._delay = 0.0 if wanted else _QUIET_SECONDS
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self._enabled = watched if wanted is None else wanted
+        self._enabled = is_watched() if wanted is None else wanted
 
     def show(self, done: float, history: Callable[[], dict[str, Any]]) -> None:
         if not self._enabled or time.monotonic() - self._start < self._delay:
