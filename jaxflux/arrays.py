@@ -144,14 +144,20 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return buffer[start : start + size].view(dtype).reshape(shape)
 
 
-def snapshot(tree: Tree) -> Tree:
-    """`tree` with copies of its NumPy arrays. JAX views some in place, and would see later changes."""
+def snapshot(tree: Tree, rows: int | None = None) -> Tree:
+    """`tree` with copies of its NumPy arrays, as JAX views some in place and would see later changes.
+
+    With `rows`, zeros fill each copy up to so many.
+    """
 
     def copy(array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        own = aligned_empty(array.shape, array.dtype)
-        own[...] = array
+        if rows is None:
+            (own := aligned_empty(array.shape, array.dtype))[...] = array
+            return own
+        own = aligned_empty((rows, *array.shape[1:]), array.dtype)
+        own[: len(array)], own[len(array) :] = array, 0
         return own
 
     return jax.tree.map(copy, tree)

@@ -123,6 +123,11 @@ class DataLoader:
         return loader
 
 
+def most_indices(rows: int) -> int:
+    """How many row numbers a block of orders can hold, for data of up to so many rows."""
+    return max(rows, min(_BLOCK_INDICES, _BLOCK_EPOCHS * rows))
+
+
 _take = jax.jit(lambda array, rows: array[rows])
 
 

@@ -25,6 +25,8 @@ class Plan(NamedTuple):
     members_in_turn: bool = False
     # Whether even tiny products call our kernels, as the loop is too large to be one kernel of XLA's.
     all_kernels: bool = False
+    # Whether a short last batch is filled with rows of no weight, so that one compiled step serves all.
+    fills: bool = False
 
 
 class Workload(NamedTuple):

@@ -10,6 +10,7 @@ from ..arrays import Signature, Tree, count_rows, is_key, signature
 from ..descriptions import Description
 from ..layers import Layer
 from ..layers.facts import INFERENCE, numbers_per_row, rows_are_independent
+from ..layers.padded import aligned
 from .plan import given_plan
 
 # In inference a slice's activations hold about this many numbers: what a cache holds, or what fills an
@@ -28,6 +29,12 @@ class Window(NamedTuple):
         return jax.tree.map(
             lambda a: jax.lax.dynamic_slice_in_dim(a, *self, allow_negative_indices=False), batch
         )
+
+
+def weighted_by(counts: jax.Array, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`(x, y)` or `(x, y, weights)`, with weight only on the rows that it `counts`."""
+    x, y, *weights = batch
+    return x, y, weights[0] * aligned(counts, weights[0]) if weights else jnp.float32(counts)
 
 
 class Sliced(Description, builtin=True):

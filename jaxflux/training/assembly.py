@@ -1,5 +1,6 @@
 """Choosing the plan for a model and its loss, and putting round their gradient the wrappers that it names."""
 
+import functools
 from typing import Any, NamedTuple
 
 from ..arrays import Signature, count_numbers, signature
@@ -50,9 +51,7 @@ def assemble(
 ) -> Assembly:
     model, params, home = objective.forward.model, Signature(partition.marked, shapes.arrays), machine.home
     inputs = lambda rows=None: signature(batch.abstract(rows)[0])
-    separability = lambda mode: Separability(
-        model, params, mode, objective.loss, objective.class_weights, objective.metrics
-    )
+    separability = functools.partial(objective.separability, params)
     work, is_separable = forward_pass(model, params, inputs()), separability(TRAINING)
 
     def arranged(plan: Plan) -> tuple[Plan, Placement, int]:
@@ -63,7 +62,7 @@ def assemble(
         return plan, placement or home, max(1, plan.cores) if members is None and microbatch is None else 1
 
     if machine.plan is not None or not home.is_one_cpu:
-        plan, placement, sharing = arranged(machine.plan or Plan(tuned=True, packed=True))
+        plan, placement, sharing = arranged(machine.plan or Plan(tuned=True, packed=True, fills=True))
     else:
         is_images = all(len(shape) > 3 for shape, _ in inputs().arrays)
         sizes = count_numbers(params.abstract()), batch.rows or 1, numbers_per_row(model, params, inputs())
@@ -81,6 +80,8 @@ def assemble(
             whole = plan_for_cpu(workload._replace(is_separable=False), max(1, machine.cores))
             plan, placement, sharing = arranged(whole)
 
+    # With microbatches, where a slice ends is part of the meaning.
+    plan = plan._replace(fills=plan.fills and microbatch is None)
     if plan.all_kernels:
         objective = objective._with_fields(forward=objective.forward._with_fields(all_kernels=True))
     layout = layout_for(plan, partition, optimizer, shapes)

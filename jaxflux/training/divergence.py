@@ -55,11 +55,14 @@ def divergence_error(fault: int, run: Run, job: Job, step: Any = None) -> Diverg
 
 
 def _locate(job: Job, steps_before: int, state: TrainState, batches: Batches, number: int) -> list[str]:
-    loop, (epoch, position) = job.functions.single, divmod(number, batches.count + batches.has_last)
+    loop, (epoch, position) = (
+        job.functions.single,
+        divmod(number, (count := int(batches.count)) + batches.has_last),
+    )
     validation = job.validation and job.validation.batch
 
     def step(state: TrainState, batches: Batches, validation: Any) -> Any:
-        batch = batches.batch(0, epoch, position) if position < batches.count else batches.last(0, epoch)
+        batch = batches.batch(0, epoch, position) if position < count else batches.last(0, epoch)
         state = loop.step(loop.enter(state), batch, key_of(state.seed, np.uint32(steps_before % 2**32)))
         return state, validation and loop.validate(loop.layout.join(state.judged), validation)
 

@@ -24,7 +24,7 @@ from .least_squares import OfResiduals, check_job, is_least_squares
 from .objective import General, Objective, Step, evaluate_objective, inspect_objective
 from .options import Options, Start
 from .partition import partition
-from .step import Gradient
+from .step import Gradient, at_any_rate
 
 _UNCUT = (
     "microbatch= is not used, since the objective isn't proved to be a mean over the rows of its batch. If "
@@ -52,7 +52,7 @@ def general_job(function: Objective, start: Start, data: Any, optimizer: Any, op
     figures = inspect_objective(objective, parts, start.params, batch.abstract())
     # Nothing is known of an objective's rows, so its batches stay whole unless slices are asked for.
     plan = (given_plan() or Plan(tuned=True, packed=True, members_in_turn=solves))._replace(cores=0)
-    layout = layout_for(plan, parts, optimizer, shapes)
+    layout = layout_for(plan, parts, at_any_rate(optimizer), shapes)
     gradient: Any = objective if solves else Gradient(objective, layout, figures)
     if options.microbatch is not None:
         is_mean = _IsMean(objective, Signature(parts.marked, shapes.arrays))

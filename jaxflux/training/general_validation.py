@@ -33,7 +33,7 @@ class _Judge(Description, builtin=True):
     figures: Signature
 
     def __call__(self, params: Tree, batches: Batches) -> dict[str, Any]:
-        means = self.add(params, batches, self.empty(), np.array([0, 0, batches.count], np.int32))
+        means = self.add(params, batches, self.empty(), (0, 0, batches.count))
         if batches.has_last:
             means = self._add_batch(params, batches.last(0, 0), batches.count, means)
         return self.scores(means)
@@ -44,7 +44,7 @@ class _Judge(Description, builtin=True):
     def add(self, params: Tree, batches: Batches, means: Means, stretch: Any) -> Means:
         before, first, end = stretch
         one = lambda i, means: self._add_batch(params, batches.batch(0, 0, i), before + i - first, means)
-        return lax.fori_loop(first, end, one, means) if batches.count else means
+        return lax.fori_loop(first, end, one, means) if batches.has_several else means
 
     def _add_batch(self, params: Tree, batch: Any, number: Any, means: Means) -> Means:
         step = _in_inference(self.objective, params, batch, key_of(np.uint32(0), ~jnp.uint32(number)))

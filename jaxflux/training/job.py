@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..arrays import Signature, Tree, signature, to_dtype
+from ..arrays import Signature, Tree, signature, to_dtype, wide_dtype
 from ..descriptions import cached_for_builtins
+from ..layers.calling import compute_dtype
 from ..optimisers import AccumGrad
 from ..optimisers.base import is_elementwise
 from ..runtime.members import Members
@@ -27,7 +28,7 @@ from .options import Options, Start
 from .partition import Partition
 from .recording import GRAD_NORM, LEARNING_RATE, latest_rate
 from .rules import Rule, rule_of
-from .step import Descend, at_rate
+from .step import Descend, at_any_rate, at_rate
 from .validation import Validation
 
 _log = logging.getLogger("jaxflux")
@@ -87,7 +88,7 @@ class Job:
         self.closes_in_loop = knows_row_ends and (self.validation is None or in_loop is not None)
         self.functions = _functions(
             self.gradient,
-            self.optimizer,
+            at_any_rate(self.optimizer),
             self.layout,
             _Loop(options.control, options.every is not None, options.augment, options.ema, record.words),
             in_loop,
@@ -103,7 +104,9 @@ class Job:
         """What `Begin` takes."""
         members, rates = self.start.members, self.start.rates
         number = np.int32(0) if members is None else np.arange(members, dtype=np.int32)
-        rates = None if rates is None else to_dtype(rates, None, False)
+        if rates is None and at_any_rate(self.optimizer) is not self.optimizer:
+            rates = np.full(number.shape, self.optimizer.learning_rate)
+        rates = None if rates is None else to_dtype(rates, wide_dtype(compute_dtype(params)), False)
         return params, np.asarray(self.start.seed, np.uint32), number, rates
 
 

@@ -210,6 +210,9 @@ class Supervised(Description, builtin=True):
         value = loss(output, y) if weights is None else loss(output, y, weights=weights)
         return Step(value, params, self.recorded(jax.lax.stop_gradient(output), batch[1:], share), share)
 
+    def separability(self, params: Signature, mode: str) -> Separability:
+        return Separability(self.forward.model, params, mode, self.loss, self.class_weights, self.metrics)
+
     def recorded(self, output: Any, truth: tuple[Any, ...], share: Any = None) -> dict[str, Any]:
         figures = {name: as_figure(metric(output, *truth)) for name, metric in self.metrics}
         if not figures:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from ..arrays import Tree
-from ..descriptions import Description
+from ..descriptions import Description, is_builtin
 from ..layers.calling import full_precision
+from ..optimisers.base import is_elementwise
 from .loop.means import Means
 from .objective import evaluate_objective
 from .partition import Parts
@@ -142,3 +143,10 @@ def at_rate(optimizer: Any, rate: Any) -> Any:
     if isinstance(optimizer, Description):
         return dataclasses.replace(optimizer, learning_rate=rate)  # type: ignore[type-var]
     return optimizer(rate)
+
+
+def at_any_rate(optimizer: Any) -> Any:
+    """What to compile. For one of our rules with a fixed rate, one program takes any rate as a value."""
+    is_ours = is_builtin(optimizer) and is_elementwise(optimizer)
+    has_fixed_rate = is_ours and isinstance(getattr(optimizer, "learning_rate", None), float)
+    return optimizer._with_fields(learning_rate=1.0) if has_fixed_rate else optimizer

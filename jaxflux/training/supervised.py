@@ -17,6 +17,7 @@ from ..descriptions import cached_for_builtins
 from ..evaluation import checked_batches
 from ..kernels import available_cores
 from ..layers import Layer
+from ..layers.facts import TRAINING
 from ..losses.matching import on_logits
 from ..losses.traits import declared, traits_of
 from ..metrics.metric import Metric, by_name, prediction_first
@@ -31,12 +32,13 @@ from ..traces.graph import trace
 from .assembly import Assembly, Machine, assemble
 from .augmenting import AugmentedPairs
 from .feeds import open_feed
-from .feeds.sources import Feed
+from .feeds.sources import Feed, Resident
 from .job import Job
 from .least_squares import OfRows, check_job, is_least_squares
 from .objective import Forward, Supervised, with_terms, with_total
 from .options import Options, Start
 from .partition import partition
+from .step import at_any_rate
 from .validation import TrainingLoss, Validate, open_validation
 from .weighting import Reweighted, class_weights_for, in_the_shape_for, mean_weight_if_uneven, weights_of
 
@@ -90,8 +92,10 @@ def supervised_job(
         assembly = Assembly(plan, home, 1, parts, problem, True)
     else:
         sizes = shapes, batch, signature(figures), options.microbatch, start.members
-        assembly = assemble(objective, optimizer, parts, *sizes, machine)
+        assembly = assemble(objective, at_any_rate(optimizer), parts, *sizes, machine)
     plan, placement, sharing, layout, gradient, has_microbatches = assembly
+    if plan.fills and not (solves or options.augment.functions) and isinstance(feed, Resident):
+        feed.fill_last_batch(objective.separability(Signature(parts.marked, shapes.arrays), TRAINING))
     if not has_microbatches:
         warnings.warn(uncut_warning("microbatch"), stacklevel=3)
     if is_weighted and divides and not solves and (mean := mean_weight_if_uneven(weights, feed)) is not None:

@@ -20,7 +20,7 @@ DRAWS = int(os.environ.get("JAXFLUX_DRAWS", 12))
 PLANS = {
     "plain": jf.plain,
     "chosen": contextlib.nullcontext,
-    "sliced": lambda: planned(Plan(gradient_rows=3, inference_rows=4, members_in_turn=True)),
+    "sliced": lambda: planned(Plan(gradient_rows=3, inference_rows=4, members_in_turn=True, fills=True)),
     "everything": lambda: planned(
         Plan(tuned=True, packed=True, cores=3, gradient_rows=2, inference_rows=3, all_kernels=True)
     ),

@@ -32,6 +32,7 @@ def plan_for_cpu(job: Workload, available: int) -> Plan:
         gradient_rows=rows,
         members_in_turn=in_turn,
         all_kernels=all_kernels,
+        fills=True,
     )
 
 

@@ -10,8 +10,7 @@ from jax.flatten_util import ravel_pytree
 from ...arrays import Tree, count_rows, signature
 from ...descriptions import Description
 from ...kernels import stored
-from ...layers.padded import aligned
-from ..slicing import Sliced, Window
+from ..slicing import Sliced, Window, weighted_by
 
 AXIS = "batch"
 
@@ -41,12 +40,10 @@ def own_window(total: int, cores: int) -> Window:
 
 def own_share(batch: tuple[Any, ...], cores: int) -> tuple[tuple[Any, ...], Window]:
     """`(x, y)` or `(x, y, weights)` with no weight on rows that an earlier core has, and this core's rows."""
-    (x, y, *weights), total = batch, count_rows(batch)
-    window = own_window(total, cores)
+    window = own_window(total := count_rows(batch), cores)
     if total % cores:
-        is_own = jnp.arange(total) >= lax.axis_index(AXIS) * window.size
-        weights = [weights[0] * aligned(is_own, weights[0]) if weights else jnp.float32(is_own)]
-    return (x, y, *weights), window
+        batch = weighted_by(jnp.arange(total) >= lax.axis_index(AXIS) * window.size, batch)
+    return batch, window
 
 
 def _mean_over_cores(tree: Tree, weight: jax.Array) -> tuple[Tree, jax.Array]:

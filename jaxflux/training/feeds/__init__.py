@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...arrays import Tree, as_array, map_arrays, signature, snapshot, to_dtype
+from ...arrays import Tree, as_array, count_rows, map_arrays, signature, snapshot, to_dtype
 from ...data.batches import Peekable, as_batch, is_one_batch, is_plain
 from ...data.checks import check_finite
 from ...data.loader import DataLoader
 from ...runtime.placement import Placement
 from .batches import Rows, Stack
-from .sources import Feed, Mixed, Reader, Resident, Shuffled, Streamed, largest, read, stack
+from .sources import Feed, Mixed, Reader, Resident, Shuffled, Streamed, largest, read, rounded_up, stack
 from .tape import Tape
 
 # A larger memory-mapped array stays on disk, which is what its owner asked for.
@@ -103,14 +103,22 @@ def _open_loader(loader: DataLoader, reader: Reader, placement: Placement, seed:
     data = read(reader, loader.data, "the data", loader.batch_size)
     if loader.batch_size == loader.rows:
         return _one_batch(data, placement)
-    count, remainder = divmod(loader.rows, loader.batch_size)
-    rows = Rows(
-        placement.put(data := snapshot(data)), None, loader.batch_size, count, remainder * loader.partial
-    )
+    remainder = loader.rows % loader.batch_size * loader.partial
+    placed, data = _with_spare_rows(data)
+    rows = placement.put(Rows(placed, None, np.int32(loader.rows), loader.batch_size, remainder))
     example = signature(data).abstract(rows.size)
     if loader.shuffle:
         return Shuffled(rows, example, data, loader, seed, placement)
     return Resident(rows, example, [data], loader)
+
+
+def _with_spare_rows(data: Tree) -> tuple[Tree, Tree]:
+    """Copies of the NumPy arrays with a round number of rows, and views of the real rows."""
+    rows = count_rows(data)
+    if not all(isinstance(array, np.ndarray) for array in jax.tree.leaves(data)):
+        return (data := snapshot(data)), data
+    longer = snapshot(data, rounded_up(rows))
+    return longer, jax.tree.map(lambda array: array[:rows], longer)
 
 
 def _open_list(batches: list[Tree], placement: Placement) -> Feed:

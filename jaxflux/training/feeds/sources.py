@@ -4,22 +4,25 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from ...arrays import Tree, aligned_empty, byte_size, checksum, signature
+from ...arrays import Signature, Tree, aligned_empty, byte_size, checksum, signature
 from ...data.batches import Peekable
-from ...data.loader import DataLoader
+from ...data.loader import DataLoader, most_indices
 from ...runtime.placement import Placement
+from ...runtime.slicing import weighted_by
 from .batches import Batches, Rows, Stack
 from .streaming import prefetch, stack_alike
 from .tape import Tape
 
 # Keeps batch numbers within int32.
 _MOST_STEPS = 2**30
+# The share of an epoch that may go to rows which only fill its last batch.
+_MOST_WASTED = 1 / 16
 # At most so many of an iterable's first batches, or so many bytes, are looked at before training.
 _PREVIEW_BATCHES, _PREVIEW_BYTES = 512, 2**25
 
@@ -90,7 +93,18 @@ class Resident(Feed):
 
     def __init__(self, batches: Batches, example: Tree, known: list[Tree], loader: Any = None) -> None:
         self.batches, self.example, self.known, self.loader = batches, example, known, loader
-        self.per_epoch = batches.count + batches.has_last
+        self.per_epoch = len(loader) if loader else batches.count + batches.has_last
+
+    def fill_last_batch(self, is_separable: Callable[[Signature, tuple[int, ...]], bool]) -> None:
+        """Fills a short last batch with rows of no weight, if that changes nothing and wastes little."""
+        rows = self.batches
+        if not (isinstance(rows, Rows) and self.loader and rows.has_last):
+            return
+        if rows.size - rows.last_size > self.loader.rows * _MOST_WASTED:
+            return
+        weighted = jax.eval_shape(weighted_by, np.ones(rows.size, bool), self.example)
+        if is_separable(signature(weighted), (rows.last_size,)):
+            self.batches = dataclasses.replace(rows, last_size=0, fills=True)
 
     def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
         most = max(1, _MOST_STEPS // self.per_epoch)
@@ -112,14 +126,14 @@ class Shuffled(Resident):
         self.seed, self.placement = seed, placement
 
     def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
-        size = self.loader.epochs_in_block
+        size, rows = self.loader.epochs_in_block, self.loader.rows
         blocks = range(epoch // size, -(-end_epoch // size))
 
         def stretch(block: int) -> Stretch:
             epochs = min(size, end_epoch - block * size)
-            orders = aligned_empty((np.size(self.seed), size, self.loader.rows), np.dtype(np.int32))
+            orders = aligned_empty((np.size(self.seed), most_indices(rounded_up(rows))), np.dtype(np.int32))
             for seed, own in zip(np.ravel(self.seed), orders):
-                self.loader.draw_orders(block, int(seed), own[:epochs])
+                self.loader.draw_orders(block, int(seed), own[: epochs * rows].reshape(epochs, rows))
             placed = self.placement.put(orders)
             first = max(0, (epoch - block * size) * self.per_epoch + position)
             return Stretch(dataclasses.replace(self.batches, orders=placed), first, epochs * self.per_epoch)  # type: ignore[call-arg]
@@ -197,6 +211,12 @@ class Streamed(Feed):
                 f"the run stopped after {position} batches of an epoch, but this data has only {count}. "
                 "To go on with other data, pass run.params in place of the run"
             )
+
+
+def rounded_up(rows: int) -> int:
+    """To five significant bits, which adds at most a sixteenth."""
+    unit = 1 << max(0, rows.bit_length() - 5)
+    return -(-rows // unit) * unit
 
 
 def largest(batches: list[Tree]) -> Tree:

@@ -176,7 +176,7 @@ class Advance(Description, builtin=True):
 
         def to_epoch_end(at: _Carried) -> _Carried:
             finish = lambda state: close(last_step(state, at.epoch))
-            if batches.count == 0:
+            if not batches.has_several:
                 # An epoch of one step starts with no means. Knowing that, the compiler needn't keep any.
                 means = Means.empty(at.state.means.values) if self.close else at.state.means
                 reached, (state, record) = at.number + 1, finish(at.state._replace(means=means))
@@ -189,7 +189,7 @@ class Advance(Description, builtin=True):
         def to_row_end(at: _Carried) -> _Carried:
             """Or to the epoch's end, if that comes first and the epoch has several steps."""
             reached = at.number + jnp.minimum(at.left, end - at.number)
-            if batches.count == 0:
+            if not batches.has_several:
                 state = lax.fori_loop(at.number, reached, lambda i, state: last_step(state, i), at.state)
             else:
                 reached = jnp.minimum(epoch_end := (at.epoch + 1) * per_epoch, reached)
