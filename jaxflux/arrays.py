@@ -2,7 +2,10 @@
 
 import math
 import numbers
+import os
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +15,9 @@ from jax.extend import core
 from jax.typing import DTypeLike
 
 Tree = Any
-_MOST_FILLED = 2**16
+_MOST_FILLED, _BYTES_A_THREAD, _FLOAT32 = 2**16, 2**24, np.dtype(np.float32)
+# `jax.tree.flatten` without its two wrappers, for the path of a call on one row.
+flatten = jax.tree_util.default_registry.flatten
 
 # The dtype of float64 arrays from a file, which unlike numbers that were typed in must not be rounded.
 SAVED_FLOAT64 = np.dtype(np.float64, metadata={"saved": True})
@@ -125,11 +130,14 @@ def check_integers_fit(array: Any, dtype: DTypeLike) -> None:
 
 def check_precision(params: Tree) -> None:
     """Refuses parameters that were made in float64, where JAX would round them to float32."""
-    for leaf in () if jax.enable_x64.value else jax.tree.leaves(params):
-        if isinstance(leaf, np.ma.MaskedArray):
+    for leaf in () if jax.enable_x64.value else flatten(params)[0]:
+        if type(leaf) is np.ma.MaskedArray:
             unmasked(leaf)
-        is_wide = getattr(getattr(leaf, "dtype", None), "type", None) is np.float64
-        if is_wide and (isinstance(leaf, jax.Array) or leaf.dtype.metadata):
+        if (dtype := getattr(leaf, "dtype", None)) is _FLOAT32:
+            continue
+        if getattr(dtype, "type", None) is np.float64 and (
+            isinstance(leaf, jax.Array) or leaf.dtype.metadata
+        ):
             raise ValueError(
                 "these parameters are float64, which JAX would round to float32. Keep them whole with "
                 'jax.config.update("jax_enable_x64", True), or round them yourself with jf.f32(params)'
@@ -153,14 +161,23 @@ def snapshot(tree: Tree, rows: int | None = None) -> Tree:
     def copy(array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array
-        if rows is None:
-            (own := aligned_empty(array.shape, array.dtype))[...] = array
-            return own
-        own = aligned_empty((rows, *array.shape[1:]), array.dtype)
-        own[: len(array)], own[len(array) :] = array, 0
+        own = aligned_empty(array.shape if rows is None else (rows, *array.shape[1:]), array.dtype)
+        if rows is not None:
+            own[len(array) :] = 0
+        _copy_to(own[: len(array)] if own.ndim else own, array)
         return own
 
     return jax.tree.map(copy, tree)
+
+
+def _copy_to(copy: np.ndarray, array: np.ndarray) -> None:
+    """A large copy is bound by the system's handing out of pages, which each core does for itself."""
+    threads = min(os.process_cpu_count() or 1, array.nbytes // _BYTES_A_THREAD)
+    if threads < 2 or not threading.main_thread().is_alive():
+        np.copyto(copy, array)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
 
 
 def map_arrays(function: Any, tree: Tree) -> Tree:

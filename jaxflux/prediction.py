@@ -1,5 +1,6 @@
 """Compiled inference over any number of rows, in bounded memory."""
 
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from .layers.facts import INFERENCE, rows_are_independent
 from .layers.nesting import as_layer
 from .layers.sizes import SizeError
 from .results import as_one, names_in, params_of
+from .runtime.eager import run_whole
 from .runtime.placement import Placement
 from .runtime.plan import given_plan
 from .runtime.programs import program
@@ -32,6 +34,9 @@ class _Inference(Description, builtin=True):
 
     def __call__(self, params: Tree, x: Any) -> Any:
         return self.model(params, x)
+
+
+_inference = functools.lru_cache(1024)(_Inference)
 
 
 def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) -> Any:
@@ -49,6 +54,8 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     """
     model, params = as_one(model, params)
     model, names, params = as_layer(model), names_in(params), params_of(params)
+    if batch_size is None and (y := _for_few_rows(model, params, x)) is not NotImplemented:
+        return y
     if is_loader(x):
         return _for_batches(model, params, names, x, batch_size)
     try:
@@ -60,6 +67,17 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
             f"{error}. The dict with the keys {list(x)} went to the model whole. If it is a batch with "
             "targets, pass only its inputs, or a list of batches: [batch]"
         ) from error
+
+
+def _for_few_rows(model: Layer, params: Tree, x: Any) -> Any:
+    """The short way for a controller or a server, which calls thousands of times with a ready row."""
+    is_ready = type(x) is np.ndarray and x.dtype.char == "f" and x.ndim and len(x) <= FEW_ROWS
+    if not (is_ready and model._is_builtin) or model.traits.keeps_integers:
+        return NotImplemented
+    check_precision(params)
+    if (y := run_whole(_inference(model), params, x)) is NotImplemented:
+        return y
+    return np.array(y) if isinstance(y, jax.Array) else jax.tree.map(np.array, y)
 
 
 def _as_input(model: Layer, params: Tree, names: Names | None, x: Any) -> Any:
@@ -77,8 +95,7 @@ def _for_arrays(model: Layer, params: Tree, x: Any, batch_size: int | None) -> A
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     elif is_builtin(model) and all(a.shape[:1] <= (FEW_ROWS,) for a in jax.tree.leaves(x)):
-        y = model(params, x)
-        return np.array(y) if isinstance(y, jax.Array) else jax.tree.map(np.array, y)
+        return jax.tree.map(np.array, model(params, x))
     outputs = None
     for rows, part in predictions(model, as_arrays(params), x, batch_size):
         if rows is None:

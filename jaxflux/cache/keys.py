@@ -27,7 +27,7 @@ def key_of(*values: Any) -> str | None:
     if store.folder() is None or (installation := _installation()) is None:
         return None
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES))
-    settings = sorted(jax.config.values.items()), variables, kernels.choices()
+    settings = sorted(jax.config.values.items()), variables, kernels.choices(), kernels.available_cores()
     try:
         return hashlib.sha256(repr((installation, settings, _named(values))).encode()).hexdigest()
     except _Unnamed:

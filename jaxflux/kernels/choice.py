@@ -36,8 +36,8 @@ def without_tiny_forms() -> contextlib.AbstractContextManager[Any]:
 
 
 def choices() -> tuple[Any, ...]:
-    """All that decides, beside its arguments, which forms a traced function takes."""
-    return _wanted.value, _host.value, _has_tiny_forms.value, available_cores()
+    """The blocks that decide which forms a traced function takes."""
+    return _wanted.value, _host.value, _has_tiny_forms.value
 
 
 def is_tiny(multiplications: int) -> bool:

@@ -20,6 +20,7 @@ from ..traces.work import NO_WORK, Work, work_of
 _MOST_OPERATIONS = 1500
 # For a loop over no more numbers than this, waking a thread costs more than it saves.
 WORTH_SPLITTING = 2**18
+_FEW_NUMBERS = 2**14
 
 # What else XLA can compile into one kernel: no sorting, scattering, callbacks or linear algebra.
 _SELF_CONTAINED = """
@@ -41,7 +42,7 @@ _CUDA = {
 # XLA's library for sums can give wrong results, as for a layer norm's gradient in JAX 0.12.2. So on a CPU
 # even the plain plan leaves it only the products.
 _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
-_SKIPPED = "xla_disable_hlo_passes"
+_SKIPPED, _LEVEL = "xla_disable_hlo_passes", "xla_backend_optimization_level"
 _SOUND = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"}
 
 Run = Callable[[list[Any], list[Any]], list[Any]]
@@ -73,7 +74,9 @@ def jit_program(
         return Jitted(jitted, _not_the_users(_CUDA if is_cuda else {}))
     work = work_of(graph_of(traced))
     # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.
-    options = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2} | _SOUND
+    options = {"xla_cpu_prefer_vector_width": 512, _LEVEL: 2} | _SOUND
+    if _is_over_at_once(traced.jaxpr, work):
+        options[_LEVEL] = 0
     skipped = ["cpu-parallel-task-assigner"] if work.largest_array <= WORTH_SPLITTING or not threads else []
     if _fits_one_kernel(traced.jaxpr, work):
         needed = {_LIBRARY: "", _SKIPPED: ",".join([*skipped, "tree_reduction_rewriter"])}
@@ -121,6 +124,12 @@ def _can_mark_calls() -> bool:
     except Exception:
         return False
     return True
+
+
+def _is_over_at_once(jaxpr: Any, work: Work) -> bool:
+    """Whether optimising the code would take longer than a thousand calls of it could gain."""
+    sizes = [work.largest_array, *(variable.aval.size for variable in jaxpr.outvars)]
+    return not work.largest_product and max(sizes) <= _FEW_NUMBERS and not {"while", "scan"} & work.primitives
 
 
 def _fits_one_kernel(jaxpr: Any, work: Work) -> bool:

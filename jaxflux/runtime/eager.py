@@ -1,41 +1,50 @@
 """A function of ours that is called outside any trace, as one compiled program from the cache."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..arrays import Tree, is_untraced
-from ..kernels import choices, default_platform, is_debugging, is_tuned
+from ..arrays import Tree, flatten, is_untraced
+from ..kernels import choices, default_platform, is_debugging, is_jit_disabled, is_tuned
 from .placement import Placement
 from .programs import Program, new_program
 
 # A model of the user's own calls a program for each of our layers in it, so many must be kept.
 _CAPACITY = 1024
+_type = operator.attrgetter("shape", "dtype")
+_x64, _precision, _device = jax.enable_x64, jax.default_matmul_precision, jax.default_device
+_bits, _nans, _mesh = jax.threefry_partitionable, jax.debug_nans, jax.sharding.get_abstract_mesh
 
 
 def run_whole(function: Callable[..., Any], *args: Tree) -> Tree:
-    """`function(*args)`; `NotImplemented` in a trace, in debugging, or for arrays put on a device."""
-    if not is_untraced() or is_debugging() or not jax.sharding.get_abstract_mesh().empty:
+    """The function's result; `NotImplemented` in a trace, in debugging, or for arrays put on a device."""
+    # JAX's own part of a call on one row takes 25 µs, so each microsecond here shows.
+    if not is_untraced() or is_jit_disabled():
         return NotImplemented
-    leaves, structure = jax.tree_util.tree_flatten(args)
-    types: list[Any] = []
+    leaves, structure = flatten(args)
+    settings = _x64.value, _precision.value, _device.value, _bits.value, _nans.value, _mesh().empty, choices()
+    try:
+        slot = _slot(function, structure, settings, *map(_type, leaves))
+    except AttributeError:
+        return NotImplemented
     for leaf in leaves:
-        if isinstance(leaf, np.ndarray | np.generic):
-            types.append((leaf.shape, leaf.dtype))
-        elif isinstance(leaf, jax.Array) and not (isinstance(leaf, jax.core.Tracer) or leaf.committed):
-            types.append(leaf.aval)
-        else:
+        if getattr(leaf, "committed", False):
             return NotImplemented
-    settings = jax.enable_x64, jax.default_matmul_precision, jax.default_device, jax.threefry_partitionable
-    slot = _slot((function, structure, tuple(types), choices(), *[setting.value for setting in settings]))
     if not slot:
-        slot.append(new_program(function, args, Placement(default_platform()), is_tuned(np.float32(0))))
-    return slot[0](*args)
+        slot.append(_program_for(function, args))
+    return NotImplemented if slot[0] is None else slot[0].on_leaves(leaves)
+
+
+def _program_for(function: Callable[..., Any], args: tuple[Tree, ...]) -> Program | None:
+    if is_debugging() or not _mesh().empty:
+        return None
+    return new_program(function, args, Placement(default_platform()), is_tuned(np.float32(0)))
 
 
 @functools.lru_cache(_CAPACITY)
-def _slot(key: Hashable) -> list[Program]:
+def _slot(*key: Hashable) -> list[Program | None]:
     return []

@@ -41,17 +41,17 @@ class Program(NamedTuple):
     captured: list[Any]
     outputs: Any
     pace: Pace
+    # How many arrays the first argument has. They are passed apart, so that they can be donated.
+    leading: int = 0
 
     def __call__(self, *args: Any) -> Any:
         if self.outputs is None:
             return self.compiled(*jax.tree.map(jnp.asarray, args))
-        outputs = self.compiled(*_arguments(self.captured, args))
+        return self.on_leaves(jax.tree.leaves(args))
+
+    def on_leaves(self, leaves: list[Any]) -> Any:
+        outputs = self.compiled(self.captured + leaves[self.leading :], leaves[: self.leading])
         return self.outputs.unflatten(outputs[: self.outputs.num_leaves])
-
-
-def _arguments(captured: list[Any], args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
-    """The first argument's arrays are apart, so that they can be donated."""
-    return [*captured, *jax.tree.leaves(args[1:])], jax.tree.leaves(args[0])
 
 
 _cache: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
@@ -92,7 +92,8 @@ def new_program(
         if is_builtin(function) and not modes.places:
             weak = [getattr(leaf, "weak_type", False) for leaf in jax.tree.leaves(args)]
             name = key_of(function, signature(args), weak, tuned, donates, about_devices(placement))
-        return _from_disk(name, placement) or _from_trace(function, args, modes, name)
+        found = _from_disk(name, placement) or _from_trace(function, args, modes, name)
+    return found._replace(leading=len(jax.tree.leaves(args[0])))
 
 
 class _Modes(NamedTuple):
@@ -133,7 +134,8 @@ def _from_trace(function: Any, args: tuple[Any, ...], modes: _Modes, name: str |
             return known._replace(captured=captured, outputs=outputs)
     run = lambda kept, first: jax.core.eval_jaxpr(jaxpr, kept[:count], *first, *kept[count:])
     jitted = placement.compile(run, traced, tuned, donates)
-    compiled, stored = compile_or_load(jitted, traced, _arguments(captured, args), placement)
+    leaves = captured + jax.tree.leaves(args[1:]), jax.tree.leaves(args[0])
+    compiled, stored = compile_or_load(jitted, traced, leaves, placement)
     # Captured arrays may be the user's data, so a program that has any is traced again in each process.
     if stored and not captured:
         save(name, (stored, outputs))
