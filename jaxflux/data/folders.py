@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +18,9 @@ from .dataset import Dataset, natural_order
 _PHOTO_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 _PHOTO_SUFFIXES |= {".pgm", ".ppm", ".heic", ".heif", ".avif", ".jxl"}
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
+_SAMPLE, _WORTH_THREADS = 16, 80**2
+
+Sides = tuple[int, int]
 
 
 def image_folder(
@@ -45,22 +48,53 @@ def image_folder(
     by_class = _photos_by_class(resolve(path), classes)
     files = [file for members in by_class.values() for file in members]
     labels = np.repeat(np.arange(len(by_class), dtype=np.int32), list(map(len, by_class.values())))
-    if sides is None:
-        counts = Counter(map(photos.upright_size, files))
-        sides = min(counts, key=lambda sides: (-counts[sides], sides[0] * sides[1]))
+    sample = list(map(photos.upright_size, files[:: -(-len(files) // _SAMPLE)]))
+    # Pillow releases the interpreter's lock while it decodes, but for small photos that is over too soon.
+    is_large = np.prod(sample, axis=1).mean() >= _WORTH_THREADS
+    threads = min(os.process_cpu_count() or 1, 8) if is_large else 1
+    if sides is None and len(set(sample)) == 1 and _fits(len(files), sample[0]):
+        # Most likely all have one size, and reading the headers first would take half as long again.
+        images, sizes = _read(files, sample[0], threads)
+        if (sides := _commonest(sizes)) == sample[0]:
+            return Dataset((images, labels), by_class)
+        del images
+    images, _ = _read(files, sides or _commonest(map(photos.upright_size, files)), threads)
+    return Dataset((images, labels), by_class)
 
-    shape = (len(files), *sides, 3)
-    needed, memory = 4 * np.prod(shape, dtype=float), psutil.virtual_memory().available
-    if needed > memory:
+
+def _commonest(sizes: Iterable[Sides]) -> Sides:
+    counts = Counter(sizes)
+    return min(counts, key=lambda sides: (-counts[sides], sides[0] * sides[1]))
+
+
+def _bytes(count: int, sides: Sides) -> int:
+    return 4 * 3 * count * sides[0] * sides[1]
+
+
+def _fits(count: int, sides: Sides) -> bool:
+    return _bytes(count, sides) <= psutil.virtual_memory().available
+
+
+def _read(files: list[str], sides: Sides, threads: int) -> tuple[np.ndarray, list[Sides]]:
+    """The photos at one size, and the size that each file has."""
+    if not _fits(len(files), sides):
+        needed, memory = _bytes(len(files), sides), psutil.virtual_memory().available
         raise ValueError(
             f"{len(files):,} photos of {sides[0]} by {sides[1]} pixels need {needed / 1e9:,.1f} GB, "
             f"but {memory / 1e9:.1f} GB of memory is free; pass a smaller size="
         )
-    images = np.empty(shape, np.float32)
-    # Pillow releases the interpreter's lock while it decodes. A fault or Ctrl-C cancels the photos that wait.
-    with ThreadPoolExecutor(min(os.process_cpu_count() or 1, 8)) as pool:
-        list(pool.map(photos.decode, files, [sides] * len(files), images))
-    return Dataset((images, labels), by_class)
+    images = np.empty((len(files), *sides, 3), np.float32)
+
+    def fill(file: str, image: np.ndarray) -> Sides:
+        pixels, white, own = photos.levels(file, sides)
+        np.divide(pixels, white, out=image, dtype=np.float32)
+        return own
+
+    if threads == 1:
+        return images, list(map(fill, files, images))
+    # A fault or Ctrl-C cancels the photos that wait.
+    with ThreadPoolExecutor(threads) as pool:
+        return images, list(pool.map(fill, files, images))
 
 
 def _photos_by_class(root: Path, classes: Sequence[str] | None) -> dict[str, list[str]]:

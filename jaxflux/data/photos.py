@@ -1,15 +1,17 @@
 """Decoding an image file into the upright RGB picture that a viewer shows."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..paths import PathLike, resolve
+from ..paths import PathLike
 
 Size = int | tuple[int, int]
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_WITH_TAGS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp"}
 _UPRIGHTING = {  # By EXIF orientation. From 5 on, height and width change places.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,13 +33,20 @@ def height_and_width(size: Size) -> tuple[int, int]:
 def upright_size(path: PathLike) -> tuple[int, int]:
     """`(height, width)`, from the file's header alone."""
     with _opened(path) as image:
-        return image.size if _orientation(image) in (5, 6, 7, 8) else (image.height, image.width)
+        return _upright(image.size, _orientation(image))
 
 
-def decode(path: PathLike, size: tuple[int, int] | None = None, out: np.ndarray | None = None) -> np.ndarray:
-    """The picture as float32 `(height, width, 3)` in [0, 1], written to `out` if that is given."""
+def decode(path: PathLike, size: tuple[int, int] | None = None) -> np.ndarray:
+    """The picture as float32 `(height, width, 3)` in [0, 1]."""
+    pixels, white, _ = levels(path, size)
+    return np.divide(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), white, dtype=np.float32)
+
+
+def levels(path: PathLike, size: tuple[int, int] | None) -> tuple[np.ndarray, int, tuple[int, int]]:
+    """The pixels with one channel or three, the value of white, and the file's `upright_size`."""
     with _opened(path) as image:
-        if size:
+        stored = image.size
+        if size and size != stored[::-1]:
             # A JPEG decodes much faster at a fraction of its size; twice the target keeps the result sharp.
             image.draft(None, (2 * max(size), 2 * max(size)))
         image.load()
@@ -47,14 +56,13 @@ def decode(path: PathLike, size: tuple[int, int] | None = None, out: np.ndarray 
             picture = picture.transpose(_UPRIGHTING[orientation])
         if size and picture.size != size[::-1]:
             picture = picture.resize(size[::-1], Image.Resampling.BILINEAR)
-        pixels = np.atleast_3d(np.asarray(picture))
-    return np.divide(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), white, out=out, dtype=np.float32)
+        return np.atleast_3d(np.asarray(picture)), white, _upright(stored, orientation)
 
 
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     """The image with its pixels not yet read. Any fault, then or later, names the file."""
-    with resolve(path).open("rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         try:
             with Image.open(file, formats=_FORMATS) as image:
                 if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:
@@ -71,8 +79,13 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
             raise ValueError(f"{path} can't be read as an image: {error}") from error
 
 
+def _upright(width_and_height: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return width_and_height if orientation in (5, 6, 7, 8) else width_and_height[::-1]
+
+
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself.
+    # Pillow turns a TIFF itself. Of the others, it finds the tags in these entries alone.
+    if image.format == "TIFF" or _WITH_TAGS.isdisjoint(image.info):
         return 1
     # The base class's method, because PNG's own would decode all the pixels.
     return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
