@@ -11,6 +11,7 @@ from . import sweep
 from .frameworks import FRAMEWORKS
 from .measuring import JOBS, describe_machine, in_new_process, measure
 from .real_models import REAL
+from .whole_scripts import time_scripts
 from .workloads import NAMED
 
 _GROUPS = {"articles": list(NAMED), "real": list(REAL)}
@@ -22,6 +23,7 @@ def main(
     sweep_draws: int = 0,
     seed: int = 0,
     rounds: int = 1,
+    parts: tuple[Literal["warm", "scripts"], ...] = ("warm", "scripts"),
     device: Literal["cpu", "gpu", "tpu"] = "cpu",
     out: Path = Path("results/peers"),
 ) -> None:
@@ -33,6 +35,7 @@ def main(
         sweep_draws: In place of the named jobs, draw so many models from each family.
         seed: Where the sweep's sizes come from.
         rounds: How often the libraries take turns at each job. The median of each figure counts.
+        parts: What to time: warm training, and for the articles' jobs whole scripts from start to exit.
         device: Where every library runs.
         out: The folder for the results.
     """
@@ -50,7 +53,10 @@ def main(
         for framework in frameworks * rounds:
             print(f"{framework}: {names[0] if len(names) == 1 else 'the sweep'}", file=sys.stderr, flush=True)
             environment = FRAMEWORKS[framework].environment
-            results += in_new_process(measure, device, framework, names, device, **environment)
+            if "warm" in parts:
+                results += in_new_process(measure, device, framework, names, device, **environment)
+            if "scripts" in parts and names[0] in NAMED:
+                results.append(time_scripts(framework, names[0], device))
             (out / "results.json").write_text(json.dumps({"machine": machine, "results": results}, indent=1))
     # Each measuring process imports this module, and its memory mustn't count pandas and Matplotlib.
     from . import report

@@ -52,21 +52,37 @@ def _beside_pytorch(title: str, table: pd.DataFrame) -> list[str]:
     return parts
 
 
+def _with_ratios(title: str, times: pd.DataFrame) -> list[str]:
+    table = times.copy()
+    if "jaxflux" in times and times.shape[1] > 1:
+        table["best peer / ours"] = speed_ups(times)
+        table["best JAX peer / ours"] = speed_ups(times, _JAX_PEERS)
+    parts = [f"{title}\n", markdown(table)]
+    for name in table.columns[times.shape[1] :]:
+        if len(ratios := table[name].dropna()):
+            parts.append(f"Geometric mean of {name}: {statistics.geometric_mean(ratios):.2f}\n")
+    return parts
+
+
 def tables(machine: Result, results: list[Result], *, details: bool) -> str:
-    warm = _pivot(results, "warm")
-    share = 100 * _pivot(results, "flops") / warm / machine["matrix_rate"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [
         f"{machine['device']}; matrix product at {machine['matrix_rate'] / 1e9:.0f} GFLOP/s; {versions}\n"
     ]
-    headline = warm.copy()
-    if "jaxflux" in warm and warm.shape[1] > 1:
-        headline["best peer / ours"] = speed_ups(warm)
-        headline["best JAX peer / ours"] = speed_ups(warm, _JAX_PEERS)
-    parts += ["Warm seconds\n", markdown(headline)]
-    for name in headline.columns[warm.shape[1] :]:
-        if len(ratios := headline[name].dropna()):
-            parts.append(f"Geometric mean of {name}: {statistics.geometric_mean(ratios):.2f}\n")
+    if any("warm" in result for result in results):
+        parts += _about_warm_runs(machine, results, details)
+    if scripts := [result for result in results if "first_run" in result]:
+        parts += _with_ratios("Seconds from start to exit, with empty caches", _pivot(scripts, "first_run"))
+        parts += _with_ratios("Seconds from start to exit, at a later run", _pivot(scripts, "later_run"))
+        parts += ["Loss that the script prints\n", markdown(_pivot(scripts, "script_loss"))]
+    parts += dict.fromkeys(f"{r['framework']} {r['error']}\n" for r in results if "error" in r)
+    return "\n".join(parts)
+
+
+def _about_warm_runs(machine: Result, results: list[Result], details: bool) -> list[str]:
+    warm = _pivot(results, "warm")
+    share = 100 * _pivot(results, "flops") / warm / machine["matrix_rate"]
+    parts = _with_ratios("Warm seconds", warm)
     if details:
         parts += _beside_pytorch("Seconds to the end of the first epoch", _pivot(results, "cold"))
         parts += _beside_pytorch("Peak memory of the process, MB", _pivot(results, "peak_bytes") / 1e6)
@@ -78,8 +94,7 @@ def tables(machine: Result, results: list[Result], *, details: bool) -> str:
     parts.append(
         f"Losses that are not comparable: {', '.join(strays)}\n" if strays else "All losses are comparable.\n"
     )
-    parts += dict.fromkeys(f"{r['framework']} {r['error']}\n" for r in results if "error" in r)
-    return "\n".join(parts)
+    return parts
 
 
 def chart(machine: Result, results: list[Result], path: Path) -> None:

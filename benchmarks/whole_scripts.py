@@ -15,7 +15,7 @@ import jaxflux as jf
 
 from .frameworks import FRAMEWORKS
 from .measuring import Result
-from .workloads import Workload
+from .workloads import NAMED, Workload
 
 _ROOT = Path(__file__).parent.parent
 
@@ -26,6 +26,8 @@ def described(layer: Any) -> dict[str, Any] | None:
     name = next(
         (name for name in ("identity", "relu", "tanh", "sigmoid") if getattr(jf, name) is activation), None
     )
+    kind: jf.Layer
+    settings: dict[str, Any]
     match layer:
         case jf.Dense(in_features=inputs, out_features=outputs) if name:
             kind, settings = jf.Dense(inputs, outputs, activation), {"kind": "dense"}
@@ -38,10 +40,6 @@ def described(layer: Any) -> dict[str, Any] | None:
     return settings | {"inputs": inputs, "outputs": outputs, "activation": name} if layer == kind else None
 
 
-def has_script(job: Workload) -> bool:
-    return None not in map(described, job.model)
-
-
 def write_job(job: Workload, folder: Path, device: str) -> None:
     names = "batch_size", "epochs", "loss", "optimizer", "rate", "shuffle", "validates"
     settings = {name: getattr(job, name) for name in names} | {"layers": list(map(described, job.model))}
@@ -50,23 +48,23 @@ def write_job(job: Workload, folder: Path, device: str) -> None:
         np.save(folder / f"{name}.npy", array)
 
 
-def time_scripts(framework: str, job: Workload, device: str) -> Result:
+def time_scripts(framework: str, job: str, device: str) -> Result:
     """`first_run` has empty caches, and `later_run` has those that the first has filled."""
     module, options, environment, _ = FRAMEWORKS[framework]
     with tempfile.TemporaryDirectory() as name:
-        write_job(job, Path(name), device)
+        write_job(NAMED[job], Path(name), device)
         command = [sys.executable, "-m", f"benchmarks.scripts.{module}", name, *options]
         platform = {
             "JAX_PLATFORMS": {"gpu": "cuda"}.get(device, device),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         variables = os.environ | environment | platform | _caches(framework, str(Path(name, "cache")))
-        result: Result = {}
+        result: Result = {"job": job, "framework": framework}
         for run in "first_run", "later_run":
             start = time.perf_counter()
             done = subprocess.run(command, cwd=_ROOT, env=variables, capture_output=True, text=True)
             if done.returncode:
-                return {"error": f"script failed: {done.stderr.strip().splitlines()[-1:]}"[:300]}
+                return result | {"error": f"script failed: {done.stderr.strip().splitlines()[-1:]}"[:300]}
             result |= {run: time.perf_counter() - start, "script_loss": float(done.stdout.split()[0])}
         return result
 

@@ -1,14 +1,26 @@
 """Results that take a trace to find, kept for later processes."""
 
 import contextlib
+import copyreg
 import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from ..descriptions import cached_for_builtins, is_builtin
 from . import store
 from .keys import key_of
+
+
+def _usual_layout() -> Any:
+    return jax.core.ShapedArray((), "float32").layout
+
+
+# JAX 0.12.2 compares this object by identity, but pickles it by value. The arrays of a program from the disk
+# would then be of another type than all others, and fail as the carry of a loop.
+copyreg.pickle(type(_usual_layout()), lambda _: (_usual_layout, ()))
 
 
 def lasting[Result](function: Callable[..., Result]) -> Callable[..., Result]:

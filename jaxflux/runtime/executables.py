@@ -71,9 +71,9 @@ def _arrays_inside(program: Any) -> Iterator[bool]:
 def _load(key: str | None, placement: Placement) -> Any:
     if (serialised := load(key)) is None:
         return None
-    devices = placement.devices_used
+    devices, (code, inputs, outputs) = placement.devices_used, serialised
     try:
-        return serialize_executable.deserialize_and_load(*serialised, devices[0].client, devices)
+        return serialize_executable.deserialize_and_load(code, inputs, outputs, devices[0].client, devices)
     except Exception as error:
         _log.debug("a cached program did not load: %s", error)
         return None

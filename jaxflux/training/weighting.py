@@ -171,5 +171,7 @@ class Reweighted(Description, builtin=True):
         outcome, weights = self.gradient(params, batch, key), weights_of(self.class_weights, *batch[1:])
         if weights is None:
             return outcome
-        factor = weights.sum() / jnp.maximum(jnp.count_nonzero(weights), 1) / self.mean_weight
+        # An array becomes an argument of the program, where a number would be stored in the cache with it.
+        mean_weight = jnp.array([self.mean_weight])[0]
+        factor = weights.sum() / jnp.maximum(jnp.count_nonzero(weights), 1) / mean_weight
         return outcome._replace(grads=[grad * factor.astype(grad.dtype) for grad in outcome.grads])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxflux as jf
-from benchmarks import measuring, report, sweep
+from benchmarks import measuring, report, sweep, whole_scripts
 from benchmarks.frameworks import FRAMEWORKS, Framework
 from benchmarks.frameworks.ours import LOSSES
 from benchmarks.real_models import REAL
@@ -66,6 +66,14 @@ def test_a_framework_learns_its_job(framework):
     assert LOSSES[job.loss](np.asarray(trainer.predict(x)), y) < 0.1
 
 
+def test_a_whole_script_does_the_job_that_is_timed_warm():
+    job = NAMED["regression"]
+    x, y = job.data()
+    ours, theirs = (whole_scripts.time_scripts(name, "regression", "cpu") for name in ("jaxflux", "linen"))
+    assert max(ours["script_loss"], theirs["script_loss"]) < 0.01 * np.var(y)
+    assert all(None not in map(whole_scripts.described, job.model) for job in NAMED.values())
+
+
 def test_the_report_names_ratios_strays_and_missing_peers(monkeypatch, tmp_path):
     monkeypatch.setitem(FRAMEWORKS, "equinox", Framework("not_there"))
     figures = {"job": "xor", "cold": 1, "peak_bytes": 1e6, "flops": 1e9, "loss_before": 1}
@@ -74,9 +82,14 @@ def test_the_report_names_ratios_strays_and_missing_peers(monkeypatch, tmp_path)
         for name, warms, loss in [("jaxflux", [9, 2, 1], 0.1), ("pytorch", [5], 0.12), ("linen", [8, 8], 0.9)]
         for warm in warms
     ] + measuring.measure("equinox", ["xor"], "cpu")
+    results += [
+        {"job": "xor", "framework": name, "first_run": first, "later_run": later}
+        for name, first, later in [("jaxflux", 4, 1), ("pytorch", 6, 7), ("linen", 8, 3)]
+    ]
     machine = {"device": "a CPU", "matrix_rate": 1e9, "versions": {}}
     text = report.tables(machine, results, details=True)
     assert "| xor | 2 | 5 | 8 | - | 2.5 | 4 |" in text
+    assert "| xor | 4 | 6 | 8 | 1.5 | 2 |" in text and "| xor | 1 | 7 | 3 | 3 | 3 |" in text
     assert "not comparable: xor in linen\n" in text and "equinox won't import" in text
     report.chart(machine, results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").stat().st_size > 5000

@@ -1,0 +1,81 @@
+"""How many programs a script makes XLA compile, and that sharing one changes no result."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from training_kit import CLASSIFIER, STATEFUL, assert_close, compilations, plain_loop, problem
+
+import jaxflux as jf
+from jaxflux.runtime import waiting
+
+
+def test_each_helper_is_one_program_at_most():
+    model = jf.Chain(jf.Conv((3, 3), 1, 5, jf.relu), jf.MaxPool((2, 2)), jf.flatten, jf.Dense(45, 7))
+    x = np.random.default_rng(0).random((13, 8, 8, 1), np.float32)
+    y = np.arange(13) % 7
+
+    def counted(function, *args):
+        with compilations() as found:
+            result = function(*args)
+        assert len(found) <= 1, function
+        return result
+
+    output = counted(model, params := counted(model.init, 0), x)
+    assert_close(output, jax.jit(model.__call__)(params, x))
+    assert counted(jf.accuracy, output, y) == pytest.approx(np.mean(np.argmax(output, 1) == y))
+    expected = optax.softmax_cross_entropy_with_integer_labels(output, y).mean()
+    assert_close(counted(jf.logitcrossentropy, output, y), expected)
+    np.testing.assert_array_equal(counted(jf.onecold, output), np.argmax(output, 1))
+    np.testing.assert_array_equal(counted(jf.onehotbatch, y, range(7)), np.eye(7)[y])
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_folds_and_rates_share_one_program(shuffle):
+    params, counts = CLASSIFIER.init(0), []
+    for rows, rate in (193, 0.1), (200, 0.03), (197, 0.2):
+        x, classes, _ = problem(rows, rows)
+        data = jf.DataLoader((x, classes), 12, shuffle=shuffle, seed=1)
+        with compilations() as found:
+            run = jf.train(CLASSIFIER, params, jf.logitcrossentropy, data, jf.Descent(rate), epochs=2, seed=0)
+        counts.append(len(found))
+        expected, _ = plain_loop(CLASSIFIER, params, jf.logitcrossentropy, [*data, *data], optax.sgd(rate))
+        assert_close(run.params, expected)
+    assert counts[1:] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("model", "loss"),
+    [
+        (jf.Chain(*STATEFUL[:2], STATEFUL[3]), jf.mse),
+        (CLASSIFIER, lambda output, y: jnp.sum((output - y) ** 2) / 12),
+        (CLASSIFIER, lambda output, y: jnp.sqrt(jf.mse(output, y))),
+    ],
+    ids=["BatchNorm", "a sum", "a root"],
+)
+def test_a_short_batch_is_not_filled_where_that_would_show(model, loss):
+    x, _, y = problem(197)
+    params, data = model.init(0), jf.DataLoader((x, y), 12)
+    run = jf.train(model, params, loss, data, jf.Descent(0.1))
+    assert_close(run.params, plain_loop(model, params, loss, data, optax.sgd(0.1))[0])
+
+
+def test_a_long_compilation_is_announced(capsys, monkeypatch):
+    x, classes, _ = problem()
+
+    def slow(output, y):
+        time.sleep(0.02)
+        return jf.logitcrossentropy(output, y)
+
+    def errors_of(progress):
+        jf.train(CLASSIFIER, CLASSIFIER.init(0), slow, (x, classes), jf.Descent(), progress=progress)
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0.001)
+    assert "jaxflux is compiling" in errors_of(True)
+    assert errors_of(False) == errors_of(None) == ""
+    monkeypatch.setattr(waiting, "_QUIET_SECONDS", 1000)
+    assert "compiling" not in errors_of(True)
