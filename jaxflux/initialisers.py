@@ -17,7 +17,7 @@ import numpy as np
 
 from . import kernels
 from .arrays import as_key, filled
-from .descriptions import Description
+from .descriptions import Description, is_builtin
 from .runtime.eager import run_whole
 
 __all__ = [
@@ -121,6 +121,27 @@ class _Draw(Description, builtin=True):
         return getattr(jax.random, self.sampler)(key, *bounds, shape=(self.length,), dtype=jnp.float32)
 
 
+def _in_one_program[Draw: Callable[..., Any]](draw: Draw) -> Draw:
+    """For a draw of many operations, each of which JAX would compile by itself."""
+
+    @functools.wraps(draw)
+    def whole(key: jax.Array, shape: Shape, **settings: Any) -> Any:
+        call = _Call(draw.__name__, shape, tuple(settings.items()))
+        found = run_whole(call, key) if is_builtin(call) else NotImplemented
+        return draw(key, shape, **settings) if found is NotImplemented else found
+
+    return whole  # type: ignore[return-value]
+
+
+class _Call(Description, builtin=True):
+    initialiser: str
+    shape: Shape
+    settings: tuple[tuple[str, Any], ...]
+
+    def __call__(self, key: jax.Array) -> jax.Array:
+        return inspect.unwrap(globals()[self.initialiser])(key, self.shape, **dict(self.settings))
+
+
 def _uniform(key: jax.Array, shape: Shape, bound: float) -> jax.Array:
     return kernels.uniform(key, shape, abs(bound), is_signed=True)
 
@@ -193,6 +214,7 @@ def lecun_normal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Arra
 
 
 @_initialiser
+@_in_one_program
 def orthogonal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Array:
     """`gain` times a random matrix with orthonormal columns, or rows if those are fewer.
 
@@ -207,6 +229,7 @@ def orthogonal(key: jax.Array, shape: Shape, *, gain: float = 1.0) -> jax.Array:
 
 
 @_initialiser
+@_in_one_program
 def sparse_init(key: jax.Array, shape: Shape, *, sparsity: float, std: float = 0.01) -> jax.Array:
     """A normal `(in, out)` matrix in which each input has `ceil(sparsity * out)` zeros, at random places.
 
@@ -221,6 +244,7 @@ def sparse_init(key: jax.Array, shape: Shape, *, sparsity: float, std: float = 0
 
 
 @_initialiser
+@_in_one_program
 def identity_init(key: jax.Array, shape: Shape, *, gain: float = 1.0, shift: int | Shape = 0) -> jax.Array:
     """The weights with which a Dense or Conv layer gives `gain * x`. A vector, such as a bias, is zero.
 
