@@ -22,6 +22,7 @@ from . import (
 )
 from . import augment as augment
 from .activation_functions import *
+from .cache.patches import remember_code as _remember_code
 from .decoding import *
 from .evaluation import *
 from .initialisers import *
@@ -79,3 +80,6 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return [*globals()["__all__"], "augment", *_ON_DEMAND]
+
+
+_remember_code()

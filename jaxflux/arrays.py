@@ -84,7 +84,8 @@ def to_dtype(array: Any, dtype: DTypeLike | None, keep_integers: bool) -> Any:
     A value that the new type can't hold is refused.
     """
     if is_float(array):
-        target = jax.dtypes.canonicalize_dtype(array.dtype if dtype is None else dtype)
+        own = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        target = jax.dtypes.canonicalize_dtype(own if dtype is None else dtype)
     elif not jnp.issubdtype(array.dtype, jnp.integer) and (keep_integers or array.dtype != bool):
         return array
     elif keep_integers:

@@ -71,7 +71,7 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
 
 def _for_few_rows(model: Layer, params: Tree, x: Any) -> Any:
     """The short way for a controller or a server, which calls thousands of times with a ready row."""
-    is_ready = type(x) is np.ndarray and x.dtype.char == "f" and x.ndim and len(x) <= FEW_ROWS
+    is_ready = type(x) is np.ndarray and x.dtype == np.float32 and x.ndim and len(x) <= FEW_ROWS
     if not (is_ready and model._is_builtin) or model.traits.keeps_integers:
         return NotImplemented
     check_precision(params)

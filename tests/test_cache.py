@@ -122,6 +122,15 @@ result = [jf.predict(net, run.params, x), scale * x.reshape(70, 64) @ run.params
     assert len(stored) > 10_000 and not [number for number in private if number.tobytes() in stored]
 
 
+@pytest.mark.parametrize(
+    "patch", ["jf.Dense.forward = lambda _, p, x: x", "jf.Chain.convert = jf.Layer.convert"]
+)
+def test_patched_code_stores_no_program(tmp_path, patch):
+    in_a_process(f"{patch}\n{CALLING}", JAXFLUX_CACHE=tmp_path)
+    # A kernel is known by the hash of its whole code.
+    assert all(path.name.startswith("jaxflux_") for path in entries(tmp_path))
+
+
 def test_one_setting_turns_it_off(folder, monkeypatch):
     store.write("key", b"value")
     assert store.read("key") == b"value"
@@ -156,6 +165,7 @@ def test_a_key_follows_the_code_the_versions_the_processor_and_the_settings(fold
     package = shutil.copytree(Path(jf.__file__).parent / "cache", tmp_path / "package" / "cache")
     monkeypatch.setattr(keys, "__file__", str(package / "keys.py"))
     monkeypatch.setattr(keys, "_installation", keys._installation.__wrapped__)
+    monkeypatch.setattr(keys, "is_patched", lambda: False)
     monkeypatch.setattr(keys, "_IMPORTED", float("inf"))
     found = [keys.key_of(jf.Dense(2, 3))]
     assert keys.key_of(jf.Dense(2, 3)) == found[0]

@@ -16,6 +16,7 @@ import optax
 from .. import kernels
 from ..descriptions import Description, public_name
 from . import store
+from .patches import is_patched
 
 _IMPORTED = time.time()
 # Variables of the environment that begin with these may change what XLA compiles.
@@ -24,7 +25,7 @@ _COMPILER_VARIABLES = ("XLA_", "LIBTPU_", "TF_XLA_", "NVIDIA_TF32_", "NPROC", "P
 
 def key_of(*values: Any) -> str | None:
     """None if the cache is off, or if a value has no name that holds in another process."""
-    if store.folder() is None or (installation := _installation()) is None:
+    if store.folder() is None or is_patched() or (installation := _installation()) is None:
         return None
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES))
     settings = sorted(jax.config.values.items()), variables, kernels.choices(), kernels.available_cores()

@@ -32,7 +32,8 @@ def compiled_whole[Function: Callable[..., Any]](function: Function) -> Function
             arrays = _as_arrays(prediction, target, given)
             found = NotImplemented if arrays is None else run_whole(_Checked(name, settings), *arrays)
             if found is not NotImplemented and (found[1] is None or not np.asarray(found[1])):
-                return found[0]
+                # JAX may still be reading a NumPy array in place, which its owner is free to change now.
+                return jax.block_until_ready(found[0])
         return function(prediction, target, **keywords)
 
     return call  # type: ignore[return-value]

@@ -249,6 +249,16 @@ class Separability(Description, builtin=True):
             answers[batch, sizes] = sizes == (batch.rows,) or self._prove(*batch.abstract(), sizes=sizes)
         return answers[batch, sizes]
 
+    @property
+    def takes_masks(self) -> bool:
+        """Whether rows may be left out by weights, where the data has none.
+
+        A user's function may compute something else when it gets weights, as by a default for them.
+        """
+        functions = [metric.function for _, metric in self.metrics]
+        functions += [self.loss] if self.class_weights is None else []
+        return all(is_builtin(one) and "weights" not in getattr(one, "keywords", ()) for one in functions)
+
     def _prove(self, x: Any, *truth: Any, sizes: tuple[int, ...]) -> bool:
         if self.loss is not None:
             weights = jax.eval_shape(lambda *truth: weights_of(self.class_weights, *truth), *truth)

@@ -10,7 +10,9 @@ import pytest
 from training_kit import CLASSIFIER, STATEFUL, assert_close, compilations, plain_loop, problem
 
 import jaxflux as jf
+from jaxflux.arrays import aligned_empty
 from jaxflux.runtime import waiting
+from jaxflux.runtime.plan import Plan, planned
 
 
 def test_each_helper_is_one_program_at_most():
@@ -61,6 +63,33 @@ def test_a_short_batch_is_not_filled_where_that_would_show(model, loss):
     params, data = model.init(0), jf.DataLoader((x, y), 12)
     run = jf.train(model, params, loss, data, jf.Descent(0.1))
     assert_close(run.params, plain_loop(model, params, loss, data, optax.sgd(0.1))[0])
+
+
+def doubled_unless_weighted(output, y, weights=None):
+    return 2 * jf.mse(output, y) if weights is None else jf.mse(output, y, weights=weights)
+
+
+@pytest.mark.parametrize(("plan", "rows", "size"), [(Plan(fills=True), 197, 12), (Plan(cores=2), 39, 13)])
+def test_a_function_of_the_users_gets_no_weights_that_the_data_lacks(plan, rows, size):
+    x, _, y = problem(rows)
+    params, data = CLASSIFIER.init(0), jf.DataLoader((x, y), size)
+    with planned(plan):
+        run = jf.train(CLASSIFIER, params, doubled_unless_weighted, data, jf.Descent(0.1))
+        noted = jf.train(
+            CLASSIFIER, params, jf.mse, data, jf.Descent(), record={"twice": doubled_unless_weighted}
+        )
+    assert_close(run.params, plain_loop(CLASSIFIER, params, doubled_unless_weighted, data, optax.sgd(0.1))[0])
+    assert_close(noted.history["twice"], 2 * noted.history["loss"])
+
+
+def test_a_loss_has_read_its_arrays_when_it_returns():
+    buffer, found = aligned_empty((500_000,), np.dtype(np.float32)), []
+    zeros = jnp.zeros(buffer.shape)
+    for value in range(20):
+        buffer[:] = value
+        found.append(jf.mae(buffer, zeros))
+    assert_close(np.array(found), np.arange(20))
+    assert jf.mae(np.array([1, 2], ">f4"), [2, 5]) == 2
 
 
 def test_a_long_compilation_is_announced(capsys, monkeypatch):

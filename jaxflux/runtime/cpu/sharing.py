@@ -25,7 +25,8 @@ class Shared(Description, builtin=True):
         if signature(batch).rows in (None, 1):
             return self.gradient(params, batch, key)
         shared, window = own_share(batch, self.cores)
-        if not self.gradient.may_cut(shared, window.size):
+        may_mask = len(shared) == len(batch) or self.gradient.is_separable.takes_masks
+        if not (may_mask and self.gradient.may_cut(shared, window.size)):
             return self.gradient(params, batch, key)
         own = self.gradient.within(window, params, shared, key)
         (grads, figures), weight = _mean_over_cores((own.grads, own.figures), own.weight)

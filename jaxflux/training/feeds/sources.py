@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from ...arrays import Signature, Tree, aligned_empty, byte_size, checksum, signature
+from ...arrays import Tree, aligned_empty, byte_size, checksum, signature
 from ...data.batches import Peekable
 from ...data.loader import DataLoader, most_indices
 from ...runtime.placement import Placement
@@ -95,7 +95,7 @@ class Resident(Feed):
         self.batches, self.example, self.known, self.loader = batches, example, known, loader
         self.per_epoch = len(loader) if loader else batches.count + batches.has_last
 
-    def fill_last_batch(self, is_separable: Callable[[Signature, tuple[int, ...]], bool]) -> None:
+    def fill_last_batch(self, is_separable: Any) -> None:
         """Fills a short last batch with rows of no weight, if that changes nothing and wastes little."""
         rows = self.batches
         if not (isinstance(rows, Rows) and self.loader and rows.has_last):
@@ -103,7 +103,8 @@ class Resident(Feed):
         if rows.size - rows.last_size > self.loader.rows * _MOST_WASTED:
             return
         weighted = jax.eval_shape(weighted_by, np.ones(rows.size, bool), self.example)
-        if is_separable(signature(weighted), (rows.last_size,)):
+        may_mask = len(weighted) == len(self.example) or is_separable.takes_masks
+        if may_mask and is_separable(signature(weighted), (rows.last_size,)):
             self.batches = dataclasses.replace(rows, last_size=0, fills=True)
 
     def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
