@@ -113,9 +113,9 @@ def test_training_goes_on_without_what_jax_has_removed():
         jax.devices()
         del xla_client.make_cpu_client
         sys.modules["jax.experimental.xla_metadata"] = None
-        jit = jax.jit
+        compile = jax.stages.Lowered.compile
         renamed = lambda options: options and {name.replace("cpu", "gone"): v for name, v in options.items()}
-        jax.jit = lambda f, **k: jit(f, **k | {"compiler_options": renamed(k.get("compiler_options"))})
+        jax.stages.Lowered.compile = lambda self, options=None: compile(self, renamed(options))
         for cores in 0, 2:
             with planned(Plan(tuned=True, packed=True, cores=cores)):
                 run = jf.train(CLASSIFIER, CLASSIFIER.init(0), jf.mse, (X, Y), jf.Descent(), epochs=3)
@@ -127,8 +127,8 @@ def test_training_goes_on_without_what_jax_has_removed():
 
 def test_the_users_flags_win():
     code = """
-        jit, given = jax.jit, set()
-        jax.jit = lambda f, **k: given.update(k.get("compiler_options") or ()) or jit(f, **k)
+        compile, given = jax.stages.Lowered.compile, set()
+        jax.stages.Lowered.compile = lambda self, options=(): given.update(options) or compile(self, dict(options))
         jf.train(STATEFUL, STATEFUL.init(0), jf.mse, jf.DataLoader((X, Y), 16, shuffle=True), jf.Adam())
         print(*given)
     """

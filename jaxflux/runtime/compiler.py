@@ -110,9 +110,7 @@ def _usable(options: dict[str, Any], platform: str) -> dict[str, Any]:
 def _compiles(options: tuple[tuple[str, Any], ...], platform: str) -> bool:
     try:
         with jax.default_device(platform):
-            return not options or bool(
-                jax.jit(lambda x: x, compiler_options=dict(options)).lower(0).compile()
-            )
+            return not options or bool(jax.jit(lambda x: x).lower(0).compile(dict(options)))
     except Exception:
         return False
 
