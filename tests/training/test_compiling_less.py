@@ -37,14 +37,15 @@ def test_each_helper_is_one_program_at_most():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_folds_and_rates_share_one_program(shuffle):
-    params, counts = CLASSIFIER.init(0), []
+    model = jf.Chain(jf.Dense(3, 16, jf.tanh), jf.Dense(16, 2))
+    params, counts = model.init(0), []
     for rows, rate in (193, 0.1), (200, 0.03), (197, 0.2):
         x, classes, _ = problem(rows, rows)
         data = jf.DataLoader((x, classes), 12, shuffle=shuffle, seed=1)
         with compilations() as found:
-            run = jf.train(CLASSIFIER, params, jf.logitcrossentropy, data, jf.Descent(rate), epochs=2, seed=0)
+            run = jf.train(model, params, jf.logitcrossentropy, data, jf.Descent(rate), epochs=2, seed=0)
         counts.append(len(found))
-        expected, _ = plain_loop(CLASSIFIER, params, jf.logitcrossentropy, [*data, *data], optax.sgd(rate))
+        expected, _ = plain_loop(model, params, jf.logitcrossentropy, [*data, *data], optax.sgd(rate))
         assert_close(run.params, expected)
     assert counts[1:] == [0, 0]
 
@@ -61,7 +62,8 @@ def test_folds_and_rates_share_one_program(shuffle):
 def test_a_short_batch_is_not_filled_where_that_would_show(model, loss):
     x, _, y = problem(197)
     params, data = model.init(0), jf.DataLoader((x, y), 12)
-    run = jf.train(model, params, loss, data, jf.Descent(0.1))
+    with planned(Plan(fills=True)):
+        run = jf.train(model, params, loss, data, jf.Descent(0.1))
     assert_close(run.params, plain_loop(model, params, loss, data, optax.sgd(0.1))[0])
 
 

@@ -9,6 +9,7 @@ from ..slicing import even_rows
 _MEETING, _WEIGHT = 2_500_000, 100
 # Past this many, the update, which every core repeats, is most of what is left.
 _MOST_CORES = 8
+_TINY_WEIGHTS = 64
 # On a product over this size, threads gain about as much as they can.
 _WORTH_THREADS = 2**23
 # What a slice of a big batch holds, to stay in cache between the forward and the backward pass: 8 MB for
@@ -18,7 +19,7 @@ _CACHE_NUMBERS, _CORE_NUMBERS = 2**21, 2**19
 
 def plan_for_cpu(job: Workload, available: int) -> Plan:
     # A tiny model's step is one kernel, and a large one gains nothing from sharing its calls.
-    in_turn = job.members is not None and not 64 < job.weights < 2**16
+    in_turn = job.members is not None and not _TINY_WEIGHTS < job.weights < 2**16
     # To cut a batch is to copy its input, which doesn't pay if that is most of what a large step reads.
     if 2 * job.inputs_per_row > job.numbers_per_row and job.rows * job.inputs_per_row > _CACHE_NUMBERS:
         job = job._replace(is_separable=False)
@@ -32,7 +33,8 @@ def plan_for_cpu(job: Workload, available: int) -> Plan:
         gradient_rows=rows,
         members_in_turn=in_turn,
         all_kernels=all_kernels,
-        fills=True,
+        # In a step of a few dozen weights, masking the rows would take a tenth of the time.
+        fills=job.weights > _TINY_WEIGHTS,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...arrays import Tree, as_array, count_rows, map_arrays, signature, snapshot, to_dtype
+from ...arrays import Tree, as_array, byte_size, count_rows, map_arrays, signature, snapshot, to_dtype
 from ...data.batches import Peekable, as_batch, is_one_batch, is_plain
 from ...data.checks import check_finite
 from ...data.loader import DataLoader
@@ -16,6 +16,7 @@ from .batches import Rows, Stack
 from .sources import Feed, Mixed, Reader, Resident, Shuffled, Streamed, largest, read, rounded_up, stack
 from .tape import Tape
 
+_FEW_BYTES = 2**12
 # A larger memory-mapped array stays on disk, which is what its owner asked for.
 _MAPPED_LIMIT = 2**27
 
@@ -105,7 +106,9 @@ def _open_loader(loader: DataLoader, reader: Reader, placement: Placement, seed:
         return _one_batch(data, placement)
     remainder = loader.rows % loader.batch_size * loader.partial
     placed, data = _with_spare_rows(data)
-    rows = placement.put(Rows(placed, None, np.int32(loader.rows), loader.batch_size, remainder))
+    rows = Rows(placed, None, np.int32(loader.rows), loader.batch_size, remainder)
+    # A program takes a few numbers to the default device faster by itself.
+    rows = placement.put(rows) if placement.ids or byte_size(placed) > _FEW_BYTES else rows
     example = signature(data).abstract(rows.size)
     if loader.shuffle:
         return Shuffled(rows, example, data, loader, seed, placement)
