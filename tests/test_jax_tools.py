@@ -128,7 +128,7 @@ def test_training_goes_on_without_what_jax_has_removed():
 def test_the_users_flags_win():
     code = """
         compile, given = jax.stages.Lowered.compile, set()
-        jax.stages.Lowered.compile = lambda self, options=(): given.update(options) or compile(self, dict(options))
+        jax.stages.Lowered.compile = lambda self, own={}: given.update(own) or compile(self, own)
         jf.train(STATEFUL, STATEFUL.init(0), jf.mse, jf.DataLoader((X, Y), 16, shuffle=True), jf.Adam())
         print(*given)
     """
