@@ -35,7 +35,7 @@ def main() -> None:
     )
     validation = {"validation_data": (x, y), "validation_batch_size": len(x)} if job.validates else {}
     net.fit(x, y, job.batch_size, job.epochs, verbose=0, shuffle=job.shuffle, **validation)
-    loss, metric = net.test_on_batch(x[:JUDGED_ROWS], y[:JUDGED_ROWS])
+    loss, metric = net.evaluate(x[:JUDGED_ROWS], y[:JUDGED_ROWS], JUDGED_ROWS, verbose=0)
     # A sum of squares differs from their mean only in a batch of several rows, as this one is.
     print(loss * (y[:JUDGED_ROWS].size if job.loss == "sum_of_squares" else 1), metric if has_classes else "")
 
