@@ -67,10 +67,16 @@ def test_a_framework_learns_its_job(framework):
 
 
 def test_a_whole_script_does_the_job_that_is_timed_warm():
-    job = NAMED["regression"]
-    x, y = job.data()
-    ours, theirs = (whole_scripts.time_scripts(name, "regression", "cpu") for name in ("jaxflux", "linen"))
-    assert max(ours["script_loss"], theirs["script_loss"]) < 0.01 * np.var(y)
+    x, y = (job := NAMED["perceptron"]).data()
+    params = job.model.init(0)[0]
+    weight, bias = float(params["weight"][0, 0]), 0.0
+    for _ in range(job.epochs):
+        output = 1 / (1 + np.exp(-(weight * x + bias)))
+        slope = 2 * (output - y) * output * (1 - output)
+        weight, bias = weight - job.rate * np.mean(slope * x), bias - job.rate * np.mean(slope)
+    for name in "jaxflux", "linen":
+        found = whole_scripts.time_scripts(name, "perceptron", "cpu")["script_loss"]
+        assert found == pytest.approx(np.mean((output - y) ** 2), rel=0.01)
     assert all(None not in map(whole_scripts.described, job.model) for job in NAMED.values())
 
 
