@@ -19,7 +19,9 @@ def output_masks(model: Layer, params: Tree, x: Any, output: Output) -> list[np.
         # A function of the user's may have dropped the lengths, and still give an output for each step.
         followed = _followed_inputs(model, signature(params), signature(signature(x).abstract(output.rows)))
         return [np.asarray(all_padded(x)[place].mask) for place in followed]
-    graph, shapes = inference_of(model, signature(params), signature(signature(x).abstract(output.rows)))
+    graph, shapes = output.graph, output.with_lengths
+    if graph is None:
+        graph, shapes = inference_of(model, signature(params), signature(signature(x).abstract(output.rows)))
     values, sequences = dict(zip(map(id, jax.tree.leaves(shapes)), graph.outputs)), all_padded(shapes)
     wanted, leaves = [original(values[id(one.lengths)]) for one in sequences], jax.tree.leaves((params, x))
     if output.rows != signature(x).rows and any(value.source for value in wanted):

@@ -35,6 +35,8 @@ class Output(NamedTuple):
     with_lengths: Tree
     rows: int | None
     ending: Ending
+    # None where `inference_of` remembers it, so that the rest can be stored on the disk.
+    graph: Graph | None
 
 
 def _apply(model: Layer, params: Tree, x: Any, training: bool) -> tuple[Any, list[Any]]:
@@ -66,7 +68,7 @@ def output_of(model: Layer, params: Signature, x: Signature) -> Output:
     graph, shapes = inference_of(model, params, x)
     arrays = without_lengths(shapes)
     ending = ending_of(graph.outputs[0]) if hasattr(arrays, "shape") else Ending()
-    return Output(arrays, shapes, x.rows, ending)
+    return Output(arrays, shapes, x.rows, ending, None if is_builtin((model, params, x)) else graph)
 
 
 @lasting

@@ -94,6 +94,17 @@ def test_a_loss_has_read_its_arrays_when_it_returns():
     assert jf.mae(np.array([1, 2], ">f4"), [2, 5]) == 2
 
 
+def test_a_model_of_the_users_is_not_traced_again_for_each_padded_batch():
+    traces, counts = [], []
+    model = jf.Chain(jf.GRU(1, 3), jf.Dense(3, 1, lambda x: traces.append(1) or x))
+    params, steps = model.init(0), np.ones((2, 5, 1), np.float32)
+    for batches in 2, 40:
+        traces.clear()
+        jf.train(model, params, jf.mse, [(jf.Padded(steps, np.array([5, 2])), steps)] * batches, jf.Descent())
+        counts.append(len(traces))
+    assert counts[1] <= counts[0]
+
+
 def test_a_long_compilation_is_announced(capsys, monkeypatch):
     x, classes, _ = problem()
 
