@@ -132,7 +132,7 @@ def check_integers_fit(array: Any, dtype: DTypeLike) -> None:
 def check_precision(params: Tree) -> None:
     """Refuses parameters that were made in float64, where JAX would round them to float32."""
     for leaf in () if jax.enable_x64.value else flatten(params)[0]:
-        if type(leaf) is np.ma.MaskedArray:
+        if isinstance(leaf, np.ma.MaskedArray):
             unmasked(leaf)
         if (dtype := getattr(leaf, "dtype", None)) is _FLOAT32:
             continue

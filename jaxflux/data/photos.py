@@ -1,13 +1,12 @@
 """Decoding an image file into the upright RGB picture that a viewer shows."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..paths import PathLike
+from ..paths import PathLike, resolve
 
 Size = int | tuple[int, int]
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -38,7 +37,7 @@ def upright_size(path: PathLike) -> tuple[int, int]:
 
 def decode(path: PathLike, size: tuple[int, int] | None = None) -> np.ndarray:
     """The picture as float32 `(height, width, 3)` in [0, 1]."""
-    pixels, white, _ = levels(path, size)
+    pixels, white, _ = levels(resolve(path), size)
     return np.divide(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), white, dtype=np.float32)
 
 
@@ -62,7 +61,7 @@ def levels(path: PathLike, size: tuple[int, int] | None) -> tuple[np.ndarray, in
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     """The image with its pixels not yet read. Any fault, then or later, names the file."""
-    with open(os.path.expanduser(path), "rb") as file:
+    with open(path, "rb") as file:
         try:
             with Image.open(file, formats=_FORMATS) as image:
                 if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..arrays import as_array, as_weights, is_untraced, to_dtype
 from ..descriptions import Description, is_builtin
+from ..layers.calling import setting
 from ..runtime.eager import run_whole
 
 # While such a program is traced: for each check of values, whether it has failed.
@@ -62,9 +63,6 @@ class _Checked(Description, builtin=True):
 
     def __call__(self, prediction: Any, target: Any, given: dict[str, Any]) -> tuple[Any, Any]:
         found: list[Any] = []
-        token = failures.set(found)
-        try:
+        with setting(failures, found):
             value = _functions[self.name](prediction, target, **dict(self.settings), **given)
-        finally:
-            failures.reset(token)
         return value, functools.reduce(jnp.logical_or, found) if found else None

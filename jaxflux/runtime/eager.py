@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Tree, flatten, is_untraced
 from ..kernels import choices, default_platform, is_debugging, is_jit_disabled, is_tuned
 from .placement import Placement
-from .programs import Program, new_program
+from .programs import Program, modes_for, new_program
 
 # A model of the user's own calls a program for each of our layers in it, so many must be kept.
 _CAPACITY = 1024
@@ -42,7 +42,9 @@ def run_whole(function: Callable[..., Any], *args: Tree) -> Tree:
 def _program_for(function: Callable[..., Any], args: tuple[Tree, ...]) -> Program | None:
     if is_debugging() or not _mesh().empty:
         return None
-    return new_program(function, args, Placement(default_platform()), is_tuned(np.float32(0)))
+    return new_program(
+        function, args, modes_for(args, Placement(default_platform()), is_tuned(np.float32(0)))
+    )
 
 
 @functools.lru_cache(_CAPACITY)

@@ -71,23 +71,18 @@ def program(
     """
     if is_jit_disabled():
         return Program(function, [], None, Pace())
+    modes = modes_for(args, placement, tuned, donates)
     if not is_builtin(function):
-        return new_program(function, args, placement, tuned, donates)
-    modes = _modes(args, placement, tuned, donates), jax.default_matmul_precision.value, choices()
-    if (entry := _recall(key := (function, signature(args), modes))) is None:
-        _remember(key, entry := new_program(function, args, placement, tuned, donates))
+        return new_program(function, args, modes)
+    key = function, signature(args), modes, jax.default_matmul_precision.value, choices()
+    if (entry := _recall(key)) is None:
+        _remember(key, entry := new_program(function, args, modes))
     return entry
 
 
-def new_program(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    placement: Placement,
-    tuned: bool,
-    donates: bool = False,
-) -> Program:
+def new_program(function: Callable[..., Any], args: tuple[Any, ...], modes: Modes) -> Program:
     """`program`, for a caller that keeps it by itself."""
-    modes, name = _modes(args, placement, tuned, donates), None
+    (placement, tuned, donates), name = modes[:3], None
     with compiling():
         if is_builtin(function) and not modes.places:
             weak = [getattr(leaf, "weak_type", False) for leaf in jax.tree.leaves(args)]
@@ -96,7 +91,7 @@ def new_program(
     return found._replace(leading=len(jax.tree.leaves(args[0])))
 
 
-class _Modes(NamedTuple):
+class Modes(NamedTuple):
     """What a program is compiled for. It runs at the `places` where the user has put arrays, if any."""
 
     placement: Placement
@@ -107,9 +102,9 @@ class _Modes(NamedTuple):
     places: frozenset[Any]
 
 
-def _modes(args: tuple[Any, ...], placement: Placement, tuned: bool, donates: bool) -> _Modes:
+def modes_for(args: tuple[Any, ...], placement: Placement, tuned: bool, donates: bool = False) -> Modes:
     places = _places(args, placement)
-    return _Modes(placement, tuned, donates, jax.enable_x64.value, jax.default_device.value, places)
+    return Modes(placement, tuned, donates, jax.enable_x64.value, jax.default_device.value, places)
 
 
 def _places(args: tuple[Any, ...], placement: Placement) -> frozenset[Any]:
@@ -123,7 +118,7 @@ def _from_disk(name: str | None, placement: Placement) -> Program | None:
     return compiled and Program(compiled, [], outputs, Pace())
 
 
-def _from_trace(function: Any, args: tuple[Any, ...], modes: _Modes, name: str | None) -> Program:
+def _from_trace(function: Any, args: tuple[Any, ...], modes: Modes, name: str | None) -> Program:
     placement, tuned, donates = modes[:3]
     traced, shapes = placement.trace(function, args, tuned)
     captured, outputs = placement.put(snapshot(list(traced.consts))), jax.tree.structure(shapes)
