@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import os
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.typing import DTypeLike
+
+from .cores import available_cores
 
 Tree = Any
 _MOST_FILLED, _BYTES_A_THREAD, _FLOAT32 = 2**16, 2**24, np.dtype(np.float32)
@@ -173,7 +174,7 @@ def snapshot(tree: Tree, rows: int | None = None) -> Tree:
 
 def _copy_to(copy: np.ndarray, array: np.ndarray) -> None:
     """A large copy is bound by the system's handing out of pages, which each core does for itself."""
-    threads = min(os.process_cpu_count() or 1, array.nbytes // _BYTES_A_THREAD)
+    threads = min(available_cores(), array.nbytes // _BYTES_A_THREAD)
     if threads < 2 or not threading.main_thread().is_alive():
         np.copyto(copy, array)
         return
@@ -286,9 +287,8 @@ def signature(tree: Tree) -> Signature:
     return Signature(structure, tuple([(leaf.shape, leaf.dtype) for leaf in leaves]))
 
 
-def checksum(tree: Tree) -> int:
-    """The CRC-32 of all values in a tree of arrays."""
-    total = 0
+def checksum(tree: Tree, total: int = 0) -> int:
+    """The CRC-32 of all values in a tree of arrays, after those whose checksum is `total`."""
     for leaf in jax.tree.leaves(tree):
         values = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
         total = zlib.crc32(values.reshape(-1).view(np.uint8), total)  # type: ignore[arg-type]
@@ -297,6 +297,13 @@ def checksum(tree: Tree) -> int:
 
 def is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def on_key_data(function: Any, array: Any) -> Any:
+    """`function(array)`, which for a random key works on its words, as NumPy can't hold one."""
+    if not is_key(array):
+        return function(array)
+    return jax.random.wrap_key_data(function(jax.random.key_data(array)), impl=jax.random.key_impl(array))
 
 
 def count_numbers(tree: Tree) -> int:

@@ -20,7 +20,7 @@ from .layers.padded import all_padded
 from .layers.sizes import describe_place
 from .prediction import as_arrays
 from .results import as_one, params_of
-from .runtime.placement import Placement
+from .runtime.choosing import choose
 from .runtime.programs import Program, program
 from .traces.endings import ending_of
 from .traces.graph import trace
@@ -71,9 +71,9 @@ class _Steps:
         # Inside the caller's own `jit`, that sum is a tracer whatever the arguments are.
         if is_jit_disabled() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
             return self.run(*args)
-        placement = Placement.choose(None, params, x)
+        placement = choose(None, params, x)
         if (key := (placement, _count_steps(x), cache is None)) not in self._programs:
-            self._programs[key] = program(self.run, args, placement, False)
+            self._programs[key] = program(self.run, placement.put(args), placement, False)
         return self._programs[key](*placement.put(args))
 
     def run(self, params: Tree, x: Any, position: Any, cache: list[Tree] | None) -> tuple[Any, list[Tree]]:
@@ -295,7 +295,7 @@ def generate(
             "generate compiles its own loop and gives NumPy arrays, so it can't run under jax.jit, vmap or "
             "grad. For several texts, repeat the prompt along its batch axis; inside JAX, use jf.decode"
         )
-    placement = Placement.choose(None, params, prompt)
+    placement = choose(None, params, prompt)
     args = placement.put(args)
     function = _Generation(model, int(count), top_k and int(top_k), is_greedy)
     tokens, (are_sound, are_unclear) = jax.device_get(program(function, args, placement, False)(*args))

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Signature, Tree, count_numbers, signature
-from .data.batches import Peekable, whole_batches
+from .data.batches import Peekable, is_at_hand, whole_batches
+from .data.checks import check_own_rows
 from .data.naming import names_of
 from .data.pairs import Pairs
+from .data.per_host import same_on_all_hosts
 from .layers import Layer
 from .layers.nesting import as_layer
 from .losses.traits import LOGIT, LossTraits, traits_of
@@ -19,7 +21,9 @@ from .metrics.metric import Metric, by_name
 from .metrics.reading import reading_of
 from .prediction import as_arrays, predictions
 from .results import as_one, names_in, params_of
+from .runtime.choosing import working_on
 from .runtime.memory import Trimmer
+from .runtime.placement import Placement
 
 __all__ = ["evaluate"]
 
@@ -30,11 +34,12 @@ NUMBERS_AT_ONCE = 2**22
 Part = tuple[int, tuple[Any, ...]]
 
 
-def evaluate(model: Any, params: Tree, data: Any, metrics: Any) -> dict[str, Any]:
+def evaluate(model: Any, params: Tree, data: Any, metrics: Any, *, devices: Any = None) -> dict[str, Any]:
     """Each metric of the predictions for all of `data`, which is as for `train`.
 
     `metrics` is a list of functions `f(prediction, target)`, or a dict of named ones. Losses and
     scikit-learn's metrics may be among them. A `Run` stands for its best parameters if it has kept any.
+    `devices` share the rows, as for `predict`.
 
     >>> model = jf.Dense(1, 1)
     >>> params = {"weight": np.ones((1, 1)), "bias": np.zeros(1)}
@@ -43,10 +48,13 @@ def evaluate(model: Any, params: Tree, data: Any, metrics: Any) -> dict[str, Any
     """
     model, run = as_one(model, params)
     model, params, functions = as_layer(model), as_arrays(params_of(run)), by_name(metrics)
-    reader, batches = (
-        Pairs(model, params, names=names_in(run) or names_of(model, (None, None))),
-        whole_batches(data),
-    )
+    with working_on(devices, params, data if is_at_hand(data) else None) as placement:
+        params = placement.put(params) if placement.ids else params
+        reader = Pairs(model, params, names=names_in(run) or names_of(model, (None, None)))
+        return _figures(reader, whole_batches(same_on_all_hosts(data, placement)), functions, placement)
+
+
+def _figures(reader: Pairs, batches: Any, functions: dict[str, Any], placement: Placement) -> dict[str, Any]:
     if not isinstance(batches, list):
         batches = Peekable(batches)
     [first] = batches.peek(1) if isinstance(batches, Peekable) else batches
@@ -58,7 +66,7 @@ def evaluate(model: Any, params: Tree, data: Any, metrics: Any) -> dict[str, Any
     telling = next((loss for loss in losses if loss.takes == LOGIT or loss.axis != -1), LossTraits())
     reading = reading_of(reader.output(x).ending, telling)
     named = {name: Metric(function, reading) for name, function in functions.items()}
-    figures = measure_set(named, predicted_parts(reader, params, batches, "the data"))
+    figures = measure_set(named, predicted_parts(reader, reader.params, batches, "the data", placement))
     return {name: _plain(value) for name, value in figures.items()}
 
 
@@ -68,11 +76,13 @@ def _plain(figure: Any) -> Any:
     return float(figure) if np.ndim(figure) == 0 else np.asarray(figure)
 
 
-def checked_batches(reader: Pairs, batches: Iterable[Any], name: str) -> Iterator[tuple[Any, ...]]:
+def checked_batches(
+    reader: Pairs, batches: Iterable[Any], name: str, placement: Placement
+) -> Iterator[tuple[Any, ...]]:
     """Each batch with its truth converted. The inputs are converted later, a slice at a time."""
     is_empty = True
     for batch in batches:
-        reader.check(batch := reader.ready(batch), name)
+        check_own_rows(reader.check, batch := reader.ready(batch), name, placement)
         is_empty = False
         yield batch
     if is_empty:
@@ -80,10 +90,15 @@ def checked_batches(reader: Pairs, batches: Iterable[Any], name: str) -> Iterato
 
 
 def predicted_parts(
-    reader: Pairs, params: Tree, batches: Iterable[Any], name: str, body: Layer | None = None
+    reader: Pairs,
+    params: Tree,
+    batches: Iterable[Any],
+    name: str,
+    placement: Placement,
+    body: Layer | None = None,
 ) -> Iterator[Part]:
-    for number, (x, *truth) in enumerate(checked_batches(reader, batches, name)):
-        for rows, output in predictions(reader.model, params, x, body=body):
+    for number, (x, *truth) in enumerate(checked_batches(reader, batches, name, placement)):
+        for rows, output in predictions(reader.model, params, x, placement, body=body):
             # Copies, since the source may use its buffers again.
             own = jax.tree.map(lambda a, rows=rows: np.array(a if rows is None else a[rows]), truth)
             yield number, (jax.tree.map(np.array, output), *own)

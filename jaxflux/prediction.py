@@ -10,7 +10,10 @@ import numpy as np
 
 from .arrays import Tree, as_array, check_count, check_precision, map_arrays, on_host, signature, wide_dtype
 from .columns.records import Names
-from .data.batches import Peekable, has_targets, is_loader, readings_of, whole_batches
+from .data.batches import Peekable, has_targets, is_loader, is_one_batch, is_plain, readings_of, whole_batches
+from .data.checks import require_same_rows
+from .data.loader import DataLoader
+from .data.per_host import PerHost, for_placement, from_each_host
 from .descriptions import Description, is_builtin
 from .kernels import is_debugging
 from .layers import Layer
@@ -19,11 +22,14 @@ from .layers.facts import INFERENCE, rows_are_independent
 from .layers.nesting import as_layer
 from .layers.sizes import SizeError
 from .results import as_one, names_in, params_of
+from .runtime.choosing import working_on
 from .runtime.eager import run_whole
+from .runtime.hosts import Hosts
 from .runtime.placement import Placement
 from .runtime.plan import given_plan
 from .runtime.programs import program
 from .runtime.slicing import FEW_ROWS, inference_rows
+from .runtime.spread import over_devices
 from .traces.graph import trace
 
 __all__ = ["predict"]
@@ -39,7 +45,7 @@ class _Inference(Description, builtin=True):
 _inference = functools.lru_cache(1024)(_Inference)
 
 
-def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) -> Any:
+def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None, devices: Any = None) -> Any:
     """`model(params, x)` as NumPy arrays, compiled, and computed a slice of rows at a time.
 
     `x` may be memory-mapped, and `params` a `Run`, which stands for its best parameters if it has kept any.
@@ -48,18 +54,36 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None) 
     itself runs whole. If `x` is a loader, the outputs of its batches are joined. Targets are passed over,
     unless the model could take them as inputs too, which is an error. A batch `(x,)` holds only inputs.
 
+    `devices` share the rows of each slice. By default they are those over which the parameters or `x` are
+    sharded, or else the one that the parameters were put on. `per_host(x)` gives each host its own outputs.
+
     >>> model = jf.Dense(3, 2)
     >>> jf.predict(model, model.init(0), np.zeros((100_000, 3))).shape
     (100000, 2)
     """
     model, params = as_one(model, params)
     model, names, params = as_layer(model), names_in(params), params_of(params)
-    if batch_size is None and (y := _for_few_rows(model, params, x)) is not NotImplemented:
+    if (
+        batch_size is None
+        and devices is None
+        and (y := _for_few_rows(model, params, x)) is not NotImplemented
+    ):
         return y
-    if is_loader(x):
-        return _for_batches(model, params, names, x, batch_size)
+    if batch_size is not None:
+        check_count("batch_size", batch_size, 1)
+    with working_on(devices, params, x if is_one_batch(x) or is_plain(x, DataLoader) else None) as placement:
+        params = placement.put(as_arrays(params)) if placement.ids else params
+        compute = functools.partial(_for_arrays, model, params, placement, batch_size)
+        if isinstance(x := for_placement(x, placement), PerHost):
+            return _for_own_rows(model, params, names, x.data, compute, placement.hosts)
+        if is_loader(x):
+            return _joined(list(map(compute, _inputs_of(model, params, names, x))))
+        return _for_one_input(model, params, names, x, compute)
+
+
+def _for_one_input(model: Layer, params: Tree, names: Names | None, x: Any, compute: Any) -> Any:
     try:
-        return _for_arrays(model, params, _as_input(model, params, names, x), batch_size)
+        return compute(_as_input(model, params, names, x))
     except (TypeError, SizeError) as error:
         if not has_targets(x):
             raise
@@ -91,13 +115,13 @@ def _as_input(model: Layer, params: Tree, names: Names | None, x: Any) -> Any:
     )
 
 
-def _for_arrays(model: Layer, params: Tree, x: Any, batch_size: int | None) -> Any:
-    if batch_size is not None:
-        check_count("batch_size", batch_size, 1)
-    elif is_builtin(model) and all(a.shape[:1] <= (FEW_ROWS,) for a in jax.tree.leaves(x)):
+def _for_arrays(model: Layer, params: Tree, placement: Placement, batch_size: int | None, x: Any) -> Any:
+    is_short = batch_size is None and all(a.shape[:1] <= (FEW_ROWS,) for a in jax.tree.leaves(x))
+    if is_short and is_builtin(model) and not placement.ids:
         return jax.tree.map(np.array, model(params, x))
+    require_same_rows(x, "the inputs", placement)
     outputs = None
-    for rows, part in predictions(model, as_arrays(params), x, batch_size):
+    for rows, part in predictions(model, as_arrays(params), x, placement, batch_size):
         if rows is None:
             return jax.tree.map(np.array, part)
         if outputs is None:
@@ -108,16 +132,23 @@ def _for_arrays(model: Layer, params: Tree, x: Any, batch_size: int | None) -> A
     return outputs
 
 
-def _for_batches(model: Any, params: Tree, names: Names | None, loader: Any, batch_size: int | None) -> Any:
+def _for_own_rows(model: Layer, params: Tree, names: Names | None, x: Any, compute: Any, hosts: Hosts) -> Any:
+    inputs = _inputs_of(model, params, names, x) if is_loader(x) else [_as_input(model, params, names, x)]
+    outputs = ((host, compute(x)) for host, x in from_each_host(iter(inputs), hosts))
+    return _joined([y for host, y in outputs if host == hosts.own])
+
+
+def _inputs_of(model: Any, params: Tree, names: Names | None, loader: Any) -> Iterator[Any]:
     batches = Peekable(whole_batches(loader))
     batches.peek(1)  # Refuses a loader that is empty.
-    outputs: list[Any] = []
     chosen: dict[tuple[str, ...], str] = {}
     for readings in map(readings_of, batches):
         if (form := tuple(readings)) not in chosen:
             chosen[form] = _choose(model, params, names, readings)
-        x = _as_input(model, params, names, readings[chosen[form]])
-        outputs.append(_for_arrays(model, params, x, batch_size))
+        yield _as_input(model, params, names, readings[chosen[form]])
+
+
+def _joined(outputs: list[Any]) -> Any:
     if len(shapes := {tuple(y.shape[1:] for y in jax.tree.leaves(one)) for one in outputs}) > 1:
         raise ValueError(
             f"the outputs can't be joined, as their rows have the shapes {sorted(shapes)}: "
@@ -171,20 +202,21 @@ def as_arrays(params: Tree) -> Tree:
 
 
 def predictions(
-    model: Layer, params: Tree, x: Any, batch_size: int | None = None, body: Layer | None = None
+    model: Layer,
+    params: Tree,
+    x: Any,
+    placement: Placement,
+    batch_size: int | None = None,
+    body: Layer | None = None,
 ) -> Iterator[tuple[slice | None, Tree]]:
     """The outputs of the model, or of its `body`, for one slice of rows after another. None is all rows."""
-    dtype, placement, plan = (
-        wide_dtype(compute_dtype(params)),
-        Placement.choose(None, params, x),
-        given_plan(),
-    )
-    function, params = _Inference(model if body is None else body), placement.put(params)
+    dtype, plan, params = wide_dtype(compute_dtype(params)), given_plan(), placement.put(params)
+    function = over_devices(_Inference(model if body is None else body), placement)
     total, rows = signature(x).rows, None
     if total is not None and total > (batch_size or 1):
         few = model.convert(placeholder(signature(x).abstract(2)), dtype)
         shapes = model, signature(params), signature(signature(few).abstract(total))
-        rows = batch_size or inference_rows(*shapes, placement.platform)
+        rows = batch_size or inference_rows(*shapes, placement)
         if batch_size and not rows_are_independent(*shapes, [batch_size], INFERENCE):
             warnings.warn(uncut_warning("batch_size"), stacklevel=4)
             rows = None
@@ -196,17 +228,29 @@ def predictions(
             else program(function, (params, x), placement, plan is None or plan.tuned)
         )
 
+    def placed(x: Any) -> Any:
+        if not (placement.hosts.are_several and (count := signature(x).rows)):
+            return placement.put_rows(model.convert(x, dtype)) if placement.ids else model.convert(x, dtype)
+        own = placement.own_rows(count)
+        return placement.put_rows(
+            model.convert(jax.tree.map(lambda a: a[own], x), dtype), 0, own.start, count
+        )
+
+    def started(infer: Any, x: Any) -> Any:
+        with placement.hosts.in_step("a prediction"):
+            y = infer(params, x)
+            return placement.fetch(y) if placement.hosts.are_several else y
+
     if rows is None or total is None:
-        x = placement.put(model.convert(x, dtype))
-        yield None, jax.tree.map(np.asarray, compiled(x)(params, x))
+        yield None, jax.tree.map(np.asarray, started(compiled(x := placed(x)), x))
         return
     x = jax.tree.map(lambda a: np.asarray(a) if on_host(a) else a, x)
     # The last slice overlaps the one before, so that every slice has the one compiled shape.
-    cut = lambda first: model.convert(jax.tree.map(lambda a: a[min(first, total - rows) :][:rows], x), dtype)
+    cut = lambda first: placed(jax.tree.map(lambda a: a[min(first, total - rows) :][:rows], x))
     infer = compiled(first_slice := cut(0))
-    running = infer(params, first_slice)
+    running = started(infer, first_slice)
     for first in range(0, total, rows):
-        finished, running = running, infer(params, cut(first + rows)) if first + rows < total else None
+        finished, running = running, started(infer, cut(first + rows)) if first + rows < total else None
         new = min(rows, total - first)
         yield (
             slice(first, first + new),

@@ -174,7 +174,7 @@ def test_a_key_follows_the_code_the_versions_the_processor_and_the_settings(fold
         lambda: (package / "store.py").write_text("other code"),
         lambda: monkeypatch.setattr(jax, "__version__", "0.0.1"),
         lambda: monkeypatch.setattr(kernels, "find_host", lambda: host._replace(features="+sse2")),
-        lambda: monkeypatch.setattr(kernels, "available_cores", lambda: 1000),
+        lambda: monkeypatch.setattr(keys, "available_cores", lambda: 1000),
         lambda: monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
     ):
         change()

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 
 from .. import kernels
+from ..cores import available_cores
 from ..descriptions import Description, public_name
 from . import store
 from .patches import is_patched
@@ -28,7 +29,7 @@ def key_of(*values: Any) -> str | None:
     if store.folder() is None or is_patched() or (installation := _installation()) is None:
         return None
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_COMPILER_VARIABLES))
-    settings = sorted(jax.config.values.items()), variables, kernels.choices(), kernels.available_cores()
+    settings = sorted(jax.config.values.items()), variables, kernels.choices(), available_cores()
     try:
         return hashlib.sha256(repr((installation, settings, _named(values))).encode()).hexdigest()
     except _Unnamed:

@@ -143,9 +143,14 @@ def repeatable(data: Any) -> Any:
     return list(map(copy.deepcopy, data)) if isinstance(data, Iterator) else data
 
 
+class NoBatches(ValueError):
+    def __str__(self) -> str:
+        return "the data is empty: it gave no batches. Is it an iterator that was used up?"
+
+
 def check_not_empty(batches: list[Any]) -> None:
     if not batches:
-        raise ValueError("the data is empty: it gave no batches. Is it an iterator that was used up?")
+        raise NoBatches
 
 
 class Peekable:

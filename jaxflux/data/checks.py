@@ -1,20 +1,24 @@
 """Checks on the values of data, made on the host before any step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..arrays import Tree, is_float, on_host, widened
+from ..arrays import Tree, checksum, count_rows, is_float, on_host, signature, widened
 from ..columns.records import Column, title
 from ..kernels import all_finite
 from ..layers.padded import aligned
 from ..losses.ctc import are_labels, frames_needed
 from ..losses.traits import CLASSES, SEQUENCES, LossTraits
+from ..runtime.placement import Placement
 
 # Big arrays are read in pieces of this many numbers, so that a check allocates next to nothing.
 _PIECE = 2**18
+
+_COMPARED_ROWS = 8
+SAME_DATA = "Give every host the same data or, if each has a part of its own, pass jf.per_host(data)"
 
 _all_finite = jax.jit(lambda array: all_finite(widened(array)))
 
@@ -22,6 +26,22 @@ _all_finite = jax.jit(lambda array: all_finite(widened(array)))
 def pieces(array: Any) -> Iterator[slice]:
     rows = max(1, _PIECE * len(array) // max(1, array.size))
     return (slice(first, first + rows) for first in range(0, len(array), rows))
+
+
+def check_own_rows(check: Callable[[Tree, str], None], batch: Tree, name: str, placement: Placement) -> None:
+    """`check(batch, name)`, of which each host does its share. All must have the same batch."""
+    if placement.hosts.are_several:
+        require_same_rows(batch, name, placement)
+        own = placement.own_rows(count_rows(batch))
+        batch = jax.tree.map(lambda a: a[own], batch)
+        name = f"{name} (counted from row {own.start})" if own.start else name
+    check(batch, name)
+
+
+def require_same_rows(batch: Tree, name: str, placement: Placement) -> None:
+    if placement.hosts.are_several:
+        start = jax.tree.map(lambda a: a[:_COMPARED_ROWS] if a.ndim else a, batch)
+        placement.hosts.require_same(name, (signature(batch).arrays, checksum(start)), SAME_DATA)
 
 
 def check_finite(

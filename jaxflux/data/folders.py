@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 
 from ..columns.text import composed
+from ..cores import available_cores
 from ..paths import PathLike, resolve
 from . import photos
 from .dataset import Dataset, natural_order
@@ -51,7 +52,7 @@ def image_folder(
     sample = list(map(photos.upright_size, files[:: -(-len(files) // _SAMPLE)]))
     # Pillow releases the interpreter's lock while it decodes, but for small photos that is over too soon.
     is_large = np.prod(sample, axis=1).mean() >= _WORTH_THREADS
-    threads = min(os.process_cpu_count() or 1, 8) if is_large else 1
+    threads = min(available_cores(), 8) if is_large else 1
     if sides is None and len(set(sample)) == 1 and _fits(len(files), sample[0]):
         # Most likely all have one size, and reading the headers first would take half as long again.
         images, sizes = _read(files, sample[0], threads)

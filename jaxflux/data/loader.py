@@ -85,6 +85,17 @@ class DataLoader:
             rows = slice(first, first + self.batch_size)
             yield jax.tree.unflatten(structure, [_pick(leaf, rows, order) for leaf in leaves])
 
+    def rows_in(self, numbers: range, epoch: int, seed: int) -> np.ndarray:
+        """The row numbers `(batches, rows)` of neighbouring batches of one size."""
+        first, end = numbers.start * self.batch_size, min(numbers.stop * self.batch_size, self.rows)
+        rows = self._order(epoch, seed)[first:end] if self.shuffle else np.arange(first, end)
+        return rows.reshape(len(numbers), -1)
+
+    def take(self, rows: np.ndarray) -> Tree:
+        return jax.tree.map(
+            lambda leaf: _pick(np.asarray(leaf) if on_host(leaf) else leaf, slice(None), rows), self.data
+        )
+
     @property
     def epochs_in_block(self) -> int:
         return min(max(1, _BLOCK_INDICES // self.rows), _BLOCK_EPOCHS)

@@ -26,6 +26,7 @@ from ..layers.facts import Output, output_of
 from ..layers.padded import Padded, aligned, all_padded, cleared
 from ..losses.matching import check_squashing
 from ..losses.traits import CLASSES, SEQUENCES, VALUES, LossTraits, declared, traits_of
+from ..runtime.hosts import hosts_of, whole_on_host
 from .batches import as_parts, is_plain, whole_batches
 from .checks import check_finite, check_labels, check_weights
 from .loader import DataLoader
@@ -122,7 +123,10 @@ class Pairs:
         return self._traits
 
     def check_squashing(self, x: Any, loss: LossTraits) -> None:
-        sample = lambda: self.model(self.params, self.sample(_SAMPLE_ROWS))
+        def sample() -> Any:
+            with hosts_of(self.params).in_step("a look at the model's outputs"):
+                return jax.tree.map(whole_on_host, self.model(self.params, self.sample(_SAMPLE_ROWS)))
+
         if loss.takes not in (None, VALUES) and hasattr((output := self.output(x)).shapes, "shape"):
             check_squashing(output.ending, loss, sample)
 

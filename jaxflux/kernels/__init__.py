@@ -7,7 +7,6 @@ from .attention import attend, attention_weights, weigh_values
 from .cells import run_cell
 from .choice import (
     ONE_KERNEL,
-    available_cores,
     choices,
     default_platform,
     is_debugging,
@@ -40,7 +39,6 @@ __all__ = [
     "all_finite",
     "attend",
     "attention_weights",
-    "available_cores",
     "bernoulli",
     "choices",
     "find_host",

@@ -1,12 +1,12 @@
 """Whether a computation takes its plain form or the one tuned for the CPU."""
 
 import contextlib
-import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ..cores import available_cores
 from .cpu.calls import Target
 from .cpu.host import Host, find_host
 
@@ -42,10 +42,6 @@ def choices() -> tuple[Any, ...]:
 
 def is_tiny(multiplications: int) -> bool:
     return multiplications <= ONE_KERNEL and _has_tiny_forms.value
-
-
-def available_cores() -> int:
-    return os.process_cpu_count() or 1
 
 
 def default_platform() -> str:

@@ -55,22 +55,19 @@ class Jitted(NamedTuple):
     options: dict[str, Any]
 
 
-def jit_plainly(run: Run, platform: str) -> Jitted:
-    return Jitted(jax.jit(run), _not_the_users(_SOUND if platform == "cpu" else {}))
+def jit_plainly(run: Run, platform: str, donates: bool = False) -> Jitted:
+    """If it `donates`, the outputs of `run` may take over the memory of its second list of arrays."""
+    jitted = jax.jit(run, donate_argnums=(1,) * donates)
+    return Jitted(jitted, _not_the_users(_SOUND if platform == "cpu" else {}))
 
 
 def jit_program(
-    run: Run, traced: Any, platform: str, devices: int, donates: bool = False, *, threads: bool = True
+    run: Run, traced: Any, platform: str, donates: bool = False, *, threads: bool = True
 ) -> Jitted:
-    """`run`, which evaluates the program `traced`, with the settings that suit it.
-
-    If it `donates`, its outputs may take over the memory of its second list of arrays.
-    """
-    if devices > 1:
-        return jit_plainly(run, platform)
-    jitted = jax.jit(run, donate_argnums=(1,) * donates)
+    """`run`, which evaluates the program `traced`, with the settings that suit it."""
+    jitted = jit_plainly(run, platform, donates).function
     if platform != "cpu":
-        is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
+        is_cuda = platform == "gpu" and "cuda" in jax.devices()[0].client.platform_version.lower()
         return Jitted(jitted, _not_the_users(_CUDA if is_cuda else {}))
     work = work_of(graph_of(traced))
     # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.

@@ -33,7 +33,7 @@ def compile_or_load(
 ) -> tuple[Any, Stored | None]:
     """The executable, with its place in the cache if it can be loaded from there without a trace."""
     lowered, options = jitted.function.lower(*args), jitted.options
-    may_store = not (placement.spans_hosts or any(_arrays_inside(traced)))
+    may_store = not (placement.hosts.are_several or any(_arrays_inside(traced)))
     text = lowered.as_text() if may_store and key_of() else None
     targets = set(re.findall(r"custom_call @([\w.$]+)", text or ""))
     # A callback is called by its address in this process.

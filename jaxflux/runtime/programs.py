@@ -121,7 +121,7 @@ def _from_disk(name: str | None, placement: Placement) -> Program | None:
 def _from_trace(function: Any, args: tuple[Any, ...], modes: Modes, name: str | None) -> Program:
     placement, tuned, donates = modes[:3]
     traced, shapes = placement.trace(function, args, tuned)
-    captured, outputs = placement.put(snapshot(list(traced.consts))), jax.tree.structure(shapes)
+    captured, outputs = placement.put_whole(snapshot(list(traced.consts))), jax.tree.structure(shapes)
     jaxpr, count, key = traced.jaxpr, len(captured), None
     if not is_builtin(function):
         key = _fingerprint(jaxpr), len(jax.tree.leaves(args[0])), modes, _places(tuple(captured), placement)

@@ -11,6 +11,7 @@ from ..descriptions import Description
 from ..layers import Layer
 from ..layers.facts import INFERENCE, numbers_per_row, rows_are_independent
 from ..layers.padded import aligned
+from .placement import Placement
 from .plan import given_plan
 
 # In inference a slice's activations hold about this many numbers: what a cache holds, or what fills an
@@ -47,6 +48,7 @@ class Sliced(Description, builtin=True):
     rows: int | None
     is_separable: Any
     own_keys: bool = False
+    placement: Placement | None = None
 
     def __call__(self, params: Any, batch: Tree, key: jax.Array) -> Any:
         total = signature(batch).rows
@@ -75,7 +77,9 @@ class Sliced(Description, builtin=True):
             grads, figures = jax.tree.map(blend, (mean.grads, mean.figures), (new.grads, new.figures))
             return new._replace(grads=grads, figures=figures, weight=weight), None
 
-        return scan_slices(add_slice, self.gradient.nothing(params), batch, self.rows, window)[0]
+        return scan_slices(
+            add_slice, self.gradient.nothing(params), batch, self.rows, window, self.placement
+        )[0]
 
 
 class Recomputed(Description, builtin=True):
@@ -84,6 +88,7 @@ class Recomputed(Description, builtin=True):
     forward: Any
     rows: int
     is_separable: Any
+    placement: Placement | None = None
 
     def __call__(self, params: Tree, x: Any, key: jax.Array) -> tuple[Any, Tree]:
         total = signature(x).rows
@@ -95,7 +100,7 @@ class Recomputed(Description, builtin=True):
             output, new = self.forward(params, x, jax.random.fold_in(key, number))
             return jax.tree.map(lambda old, a: a if is_key(a) else a.astype(old.dtype), params, new), output
 
-        return scan_slices(one_slice, params, x, self.rows)[::-1]
+        return scan_slices(one_slice, params, x, self.rows, placement=self.placement)[::-1]
 
 
 def slice_sizes(total: int, rows: int | None) -> tuple[int, ...]:
@@ -110,20 +115,30 @@ def scan_slices(
     batch: Tree,
     rows: int | None,
     within: Window | None = None,
+    placement: Placement | None = None,
 ) -> tuple[Tree, Tree]:
-    """Runs `function(carry, slice, number)`, which gives `(carry, outputs)`, and joins the outputs' rows."""
+    """Runs `function(carry, slice, number)`, which gives `(carry, outputs)`, and joins the outputs' rows.
+
+    The devices of a `placement` share each slice.
+    """
     first, total = within or Window(0, count_rows(batch))
     rows = min(rows or total, total)
     count, remainder = divmod(total, rows)
-    run = lambda carry, number, size=rows: function(
-        carry, Window(first + number * rows, size).cut(batch), number
-    )
+    cut = lambda number, size=rows: Window(first + number * rows, size).cut(batch)
     if rows == total:
-        return run(carry, 0)
-    carry, stacked = jax.lax.scan(run, carry, jnp.arange(count))
+        return function(carry, cut(0), 0)
+    split, slices = placement.split if placement else lambda batch: batch, None
+    if placement and placement.shares > 1:
+        # To cut at a place that varies, each device would first gather all rows.
+        whole_slices = Window(first, count * rows).cut(batch)
+        slices = placement.split(
+            jax.tree.map(lambda a: a.reshape(count, rows, *a.shape[1:]), whole_slices), 1
+        )
+    run = lambda carry, now: function(carry, cut(now[0]) if slices is None else split(now[1]), now[0])
+    carry, stacked = jax.lax.scan(run, carry, (jnp.arange(count), slices))
     outputs = jax.tree.map(lambda a: a.reshape(count * rows, *a.shape[2:]), stacked)
     if remainder:
-        carry, last = run(carry, count, remainder)
+        carry, last = function(carry, split(cut(count, remainder)), count)
         outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, last)
     return carry, outputs
 
@@ -137,7 +152,7 @@ def even_rows(total: int, most: int) -> int:
     return min(lengths, key=lambda rows: (total % rows > 0, total % rows == 1))
 
 
-def inference_rows(model: Layer, params: Signature, x: Signature, platform: str) -> int | None:
+def inference_rows(model: Layer, params: Signature, x: Signature, placement: Placement) -> int | None:
     """How many rows to predict together; None for all, or where they aren't proved to be independent."""
     if x.rows is None:
         return None
@@ -145,8 +160,8 @@ def inference_rows(model: Layer, params: Signature, x: Signature, platform: str)
         rows = plan.inference_rows
     elif x.rows > 2:
         numbers = numbers_per_row(model, params, x)
-        rows = (_CPU_NUMBERS if platform == "cpu" else _ACCELERATOR_NUMBERS) // numbers
-        rows = 1 << max(2, rows, min(FEW_ROWS, _HUGE // numbers)).bit_length() - 1
+        rows = (_CPU_NUMBERS if placement.platform == "cpu" else _ACCELERATOR_NUMBERS) // numbers
+        rows = placement.shares << max(2, rows, min(FEW_ROWS, _HUGE // numbers)).bit_length() - 1
     else:
         return None
     return (

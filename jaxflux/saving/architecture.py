@@ -104,7 +104,7 @@ def decode(node: Json, tensors: dict[str, np.ndarray]) -> Any:
     if not isinstance(node, dict):
         return node
     if "float" in node or "array" in node:
-        return contents.decode(node, tensors, on_device=False)
+        return contents.decode(node, tensors, put=None)
     if node.get("name") == "tuple":
         return tuple
     if node.get("call") == "partial":

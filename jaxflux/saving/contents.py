@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ import optax
 from ..arrays import SAVED_FLOAT64, Tree, is_key, unmasked
 from ..columns.records import Column, Names
 from ..results import Run
+from ..runtime.hosts import is_split_over_hosts
 
 Json = Any
 
@@ -69,9 +70,11 @@ def encode(tree: Tree, tensors: dict[str, np.ndarray], root: str = "params") -> 
     return visit(tree, root)
 
 
-def _to_tensor(array: Any, path: str) -> tuple[np.ndarray, dict[str, Any]]:
+def _to_tensor(array: Any, path: str) -> tuple[Any, dict[str, Any]]:
     if is_key(array):
-        return np.asarray(jax.random.key_data(array), order="C"), {"key": str(jax.random.key_impl(array))}
+        return _to_tensor(jax.random.key_data(array), path)[0], {"key": str(jax.random.key_impl(array))}
+    if is_split_over_hosts(array):
+        return array, {}
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"can't save the array at {path}: it holds {array.dtype} and not numbers")
     # safetensors writes an array's memory as it lies.
@@ -81,15 +84,16 @@ def _to_tensor(array: Any, path: str) -> tuple[np.ndarray, dict[str, Any]]:
     return array.reshape(-1).view(np.uint8), {"dtype": array.dtype.name, "shape": array.shape}
 
 
-def decode(node: Json, tensors: dict[str, np.ndarray], on_device: bool = True) -> Tree:
-    visit = functools.partial(decode, tensors=tensors, on_device=on_device)
+def decode(node: Json, tensors: dict[str, Any], put: Callable[[Any], Any] | None = jax.device_put) -> Tree:
+    """The tree, with arrays that `put` has placed, or else in NumPy."""
+    visit = functools.partial(decode, tensors=tensors, put=put)
     match node:
         case None | bool() | int() | float() | str():
             return node
         case {"float": text}:
             return float(text)
         case {"array": name}:
-            return _from_tensor(tensors[name], node, on_device)
+            return _from_tensor(tensors[name], node, put)
         case {"tuple": entries}:
             return tuple(map(visit, entries))
         case {"list": entries}:
@@ -103,19 +107,26 @@ def decode(node: Json, tensors: dict[str, np.ndarray], on_device: bool = True) -
         case {"record": "Names" | "Column" as kind, "fields": fields}:
             return (Names if kind == "Names" else Column)(**{name: visit(v) for name, v in fields.items()})
         case {"run": fields}:
-            return Run(**{name: decode(v, tensors, name in _ON_DEVICE) for name, v in fields.items()})
+            return Run(
+                **{
+                    name: decode(v, tensors, put if name in _ON_DEVICE else None)
+                    for name, v in fields.items()
+                }
+            )
     raise ValueError(f"unknown entry {node}")
 
 
-def _from_tensor(tensor: np.ndarray, details: dict[str, Any], on_device: bool) -> Any:
+def _from_tensor(tensor: Any, details: dict[str, Any], put: Callable[[Any], Any] | None) -> Any:
+    if isinstance(tensor, jax.ShapeDtypeStruct):
+        return tensor
     if "key" in details:
         return jax.random.wrap_key_data(jnp.asarray(tensor), impl=details["key"])
     if "dtype" in details:
         tensor = tensor.view(details["dtype"]).reshape(details["shape"])
     # Unless JAX is in 64-bit mode it would round a 64-bit array, so that stays NumPy's.
-    if on_device and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype:
-        return jax.device_put(tensor)
-    return tensor.view(SAVED_FLOAT64) if on_device and tensor.dtype == np.float64 else tensor
+    if put and jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype:
+        return tensor if isinstance(tensor, jax.Array) else put(tensor)
+    return tensor.view(SAVED_FLOAT64) if put and tensor.dtype == np.float64 else tensor
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:

@@ -6,7 +6,9 @@ batches from a feed (feeds/).
 """
 
 from ..data.loader import DataLoader
+from ..data.per_host import per_host
 from ..results import STOP, DivergenceError, Run
+from ..runtime.hosts import HostError
 from .api import minimize, train, train_step
 from .callbacks import throttle
 from .loop.control import Plateau
@@ -18,6 +20,7 @@ __all__ = [
     "STOP",
     "DataLoader",
     "DivergenceError",
+    "HostError",
     "Plateau",
     "Run",
     "Runs",
@@ -25,6 +28,7 @@ __all__ = [
     "TensorBoard",
     "minimize",
     "minimize_many",
+    "per_host",
     "throttle",
     "train",
     "train_many",

@@ -1,15 +1,22 @@
 """`train`, `minimize` and `train_step`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..arrays import Tree, as_seed, check_precision, checksum, signature, to_dtype, unmasked
+from ..arrays import Tree, as_seed, check_precision, checksum, on_key_data, signature, to_dtype, unmasked
+from ..blocks import block
+from ..data.batches import is_at_hand
+from ..data.per_host import for_placement
 from ..layers.nesting import as_layer
 from ..paths import PathLike
 from ..results import Run, Several
+from ..runtime.choosing import working_on
+from ..runtime.hosts import is_split_over_hosts, whole_on_host
+from ..runtime.placement import Placement
+from ..runtime.shares import is_spread
 from ..trees import f64
 from .callbacks import Callback, Callbacks
 from .checkpoints import Checkpoint
@@ -54,6 +61,7 @@ def train(
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
     devices: Any = None,
+    shard_params: bool = False,
 ) -> Run:
     """Minimises `loss(model(params, x), y)` over `data`, in a compiled loop.
 
@@ -86,7 +94,9 @@ def train(
         compute_dtype: `jnp.bfloat16` runs the model in it, with float32 weights, statistics and loss.
             `jnp.float64` widens the parameters.
         checkpoint: where to save the run: every `checkpoint_seconds`, when it is interrupted, and at the end.
-        devices: devices to split each batch over, such as `jax.devices()`, or their number.
+        devices: devices to split each batch over, such as `jax.devices()`, or their number. By default
+            those over which the parameters or the data are sharded, if any.
+        shard_params: split the parameters and the optimiser's state over the devices too.
 
     Raises:
         DivergenceError: like any exception out of a run that has begun, with the last good state as `.run`.
@@ -98,11 +108,14 @@ def train(
     (3.0, 1.0)
     """
     options = Options.among(locals())
-    start, earlier = _starting_point(params, optimizer, seed, options)
-    data = Tape.or_else(data, earlier)
-    job = supervised_job(as_layer(model), start, loss, data, optimizer, options, class_weights)
-    saving = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds, model, earlier)
-    return Runner(job, start.params, earlier, Callbacks(callbacks), progress, saving).train()
+    with _starting_point(params, data, optimizer, seed, options) as (start, earlier, data):
+        job = supervised_job(as_layer(model), start, loss, data, optimizer, options, class_weights)
+        saving = (
+            None
+            if checkpoint is None
+            else Checkpoint(checkpoint, checkpoint_seconds, model, earlier, start.home)
+        )
+        return Runner(job, start.params, earlier, Callbacks(callbacks), progress, saving).train()
 
 
 def minimize(
@@ -131,6 +144,7 @@ def minimize(
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
     devices: Any = None,
+    shard_params: bool = False,
 ) -> Run:
     """Minimises `objective(params, batch, key)` over any tree of arrays, with the options of `train`.
 
@@ -146,10 +160,14 @@ def minimize(
     2.0
     """
     options = Options.among(locals())
-    start, earlier = _starting_point(params, optimizer, seed, options)
-    job = general_job(objective, start, Tape.or_else(data, earlier), optimizer, options)
-    saving = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_seconds, None, earlier)
-    return Runner(job, start.params, earlier, Callbacks(callbacks), progress, saving).train()
+    with _starting_point(params, data, optimizer, seed, options) as (start, earlier, data):
+        job = general_job(objective, start, data, optimizer, options)
+        saving = (
+            None
+            if checkpoint is None
+            else Checkpoint(checkpoint, checkpoint_seconds, None, earlier, start.home)
+        )
+        return Runner(job, start.params, earlier, Callbacks(callbacks), progress, saving).train()
 
 
 def train_step(
@@ -194,9 +212,10 @@ def train_step(
     return init, step
 
 
+@block
 def _starting_point(
-    given: Tree | Run, optimizer: Any, seed: Any, options: Options
-) -> tuple[Start, Run | None]:
+    given: Tree | Run, data: Any, optimizer: Any, seed: Any, options: Options
+) -> Generator[tuple[Start, Run | None, Any]]:
     check_optimizer(optimizer)
     if isinstance(given, Several):
         raise TypeError(
@@ -204,10 +223,35 @@ def _starting_point(
         )
     earlier = given if isinstance(given, Run) else None
     params = as_parameters(earlier.params if earlier else given)
-    if seed is None:
-        seed = int(earlier.cursor.get("seed", 0)) if earlier else checksum(params)
-    names = earlier.names if earlier else None
-    return Start(f64(params) if options.widens else params, as_seed(seed), names=names), earlier
+    with working_on(
+        options.devices, params, data if is_at_hand(data) else None, options.shard_params
+    ) as home:
+        if seed is None:
+            seed = int(earlier.cursor.get("seed", 0)) if earlier else _checksum(params, home)
+        params = at_home(f64(params) if options.widens else params, home)
+        start = Start(params, home, as_seed(seed), names=earlier.names if earlier else None)
+        yield start, earlier, Tape.or_else(for_placement(data, home), earlier)
+
+
+def _checksum(params: Tree, home: Placement) -> int:
+    if not any(map(is_split_over_hosts, leaves := jax.tree.leaves(params))):
+        return checksum(params)
+    total = 0
+    with home.hosts.in_step("the seed"):
+        for leaf in leaves:
+            total = checksum(on_key_data(whole_on_host, leaf), total)
+    return total
+
+
+def at_home(params: Tree, home: Placement) -> Tree:
+    """The parameters, without a mesh of the user's in their types. All hosts must have the same."""
+    leaves = jax.tree.leaves(params)
+    if home.hosts.are_several:
+        about = signature(params).arrays, checksum([a for a in leaves if not is_split_over_hosts(a)])
+        home.hosts.require_same(
+            "their starting parameters", about, "Give model.init the same seed on each, or load the same file"
+        )
+    return home.put(params) if any(map(is_spread, leaves)) else params
 
 
 def as_parameters(params: Tree) -> Tree:

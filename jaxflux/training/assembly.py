@@ -9,6 +9,7 @@ from ..layers.facts import MICROBATCH, TRAINING, forward_pass, numbers_per_row
 from ..runtime.cpu.devices import on_cores
 from ..runtime.cpu.planning import plan_for_cpu
 from ..runtime.cpu.sharing import Shared
+from ..runtime.members import by_members
 from ..runtime.placement import Placement
 from ..runtime.plan import Plan, Workload
 from ..runtime.slicing import Recomputed, Sliced, slice_sizes
@@ -57,9 +58,13 @@ def assemble(
     def arranged(plan: Plan) -> tuple[Plan, Placement, int]:
         # A sharding of the user's names JAX's own devices.
         is_free = machine.cores and "sharding_constraint" not in work.primitives
-        placement = on_cores(home, plan.cores) if is_free else None
+        placement = on_cores(home, plan.cores, members) if is_free else None
         plan = plan if placement else plan._replace(cores=0)
-        return plan, placement or home, max(1, plan.cores) if members is None and microbatch is None else 1
+        return (
+            plan,
+            placement or by_members(home, members),
+            max(1, plan.cores) if members is None and microbatch is None else 1,
+        )
 
     if machine.plan is not None or not home.is_one_cpu:
         plan, placement, sharing = arranged(machine.plan or Plan(tuned=True, packed=True, fills=True))
@@ -84,10 +89,10 @@ def assemble(
     plan = plan._replace(fills=plan.fills and microbatch is None)
     if plan.all_kernels:
         objective = objective._with_fields(forward=objective.forward._with_fields(all_kernels=True))
-    layout = layout_for(plan, partition, optimizer, shapes)
+    layout = layout_for(plan, partition, optimizer, shapes, home)
     gradient: Any = Gradient(objective, layout, figures)
     if microbatch is None:
-        sliced = Sliced(gradient, plan.gradient_rows, is_separable)
+        sliced = Sliced(gradient, plan.gradient_rows, is_separable, placement=home)
         gradient = Shared(sliced, sharing) if sharing > 1 else sliced if plan.gradient_rows else gradient
         return Assembly(plan, placement, sharing, layout, gradient, True)
 
@@ -96,8 +101,8 @@ def assemble(
         # Refuses a BatchNorm for which the slices are too small.
         forward_pass(model, params, inputs(slices[0]))
         if (as_mean := separability(MICROBATCH))(batch, slices):
-            gradient = Sliced(gradient, microbatch, as_mean, own_keys=True)
+            gradient = Sliced(gradient, microbatch, as_mean, own_keys=True, placement=home)
         else:
-            recomputed = Recomputed(objective.forward, microbatch, by_rows)
+            recomputed = Recomputed(objective.forward, microbatch, by_rows, home)
             gradient = Gradient(objective._with_fields(forward=recomputed), layout)
     return Assembly(plan, placement, sharing, layout, gradient, has_microbatches)

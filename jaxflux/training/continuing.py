@@ -184,7 +184,11 @@ def _meanings_by_name(opt_state: Tree) -> list[Any]:
 def _if_alike(old: Any, fresh: Any) -> Any:
     if np.shape(old) != fresh.shape:
         return fresh
-    return old if getattr(old, "dtype", None) == fresh.dtype else np.asarray(old, fresh.dtype)
+    return (
+        old
+        if getattr(old, "dtype", None) == fresh.dtype
+        else (old if isinstance(old, jax.Array) else np.asarray(old)).astype(fresh.dtype)
+    )
 
 
 class _Moves(Description, builtin=True):
@@ -218,7 +222,9 @@ def _check_not_spent(job: Job, fresh: TrainState, opt_state: Tree, schedules: tu
 
     def moves(opt_state: Tree) -> bool:
         args = job.home.put((fresh.params, opt_state, stride))
-        return bool(job.home.fetch(program(_Moves(job.optimizer, schedules), args, job.home, False)(*args)))
+        trial = program(_Moves(job.optimizer, schedules), args, job.home, False)
+        with job.home.hosts.in_step("a trial of the schedule"):
+            return bool(job.home.fetch(trial(*args)))
 
     if not moves(opt_state) and moves(fresh.opt_state):
         count = int(jax.tree.leaves(opt_state)[schedules[0]])

@@ -49,7 +49,7 @@ def divergence_error(fault: int, run: Run, job: Job, step: Any = None) -> Diverg
     ]
     if job.options.augment.functions and fault == LOSS_OR_PARAMETER:
         sentences.append("What augment= gives isn't checked, so a NaN or a wrong label may come from there")
-    if jax.debug_nans.value and step and not job.placement.spans_hosts:
+    if jax.debug_nans.value and step and not job.placement.hosts.are_several:
         sentences += _locate(job, run.step, *step)
     return DivergenceError(". ".join([*sentences, "This error's .run holds the last finite state"]), run)
 

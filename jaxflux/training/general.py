@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 
-from ..arrays import Signature, Tree, checksum, signature
-from ..data.batches import is_at_hand
+from ..arrays import Signature, Tree, signature
 from ..descriptions import Description
 from ..layers.calling import inlined
 from ..metrics.metric import by_name
-from ..runtime.placement import Placement
+from ..runtime.members import by_members
 from ..runtime.plan import Plan, given_plan
 from ..runtime.slicing import Sliced, slice_sizes
 from ..traces.formulas import combine, formula_of
@@ -36,9 +35,8 @@ _UNCUT = (
 def general_job(function: Objective, start: Start, data: Any, optimizer: Any, options: Options) -> Job:
     if not callable(function):
         raise TypeError(f"the objective must be a function of (params, batch, key), but is {function!r}")
-    placement = Placement.choose(options.devices, start.params, data if is_at_hand(data) else None)
-    reader = AnyBatch()
-    feed = open_feed(reader.in_order(data), reader, placement, options.epochs, start.seed)
+    home, reader = start.home, AnyBatch()
+    feed = open_feed(reader.learn_names(data), reader, home, options.epochs, start.seed)
     shapes, batch = signature(start.params), options.augment.shapes(signature(feed.example))
     parts, solves = partition(shapes, options.frozen), is_least_squares(optimizer)
     if solves:
@@ -52,18 +50,18 @@ def general_job(function: Objective, start: Start, data: Any, optimizer: Any, op
     figures = inspect_objective(objective, parts, start.params, batch.abstract())
     # Nothing is known of an objective's rows, so its batches stay whole unless slices are asked for.
     plan = (given_plan() or Plan(tuned=True, packed=True, members_in_turn=solves))._replace(cores=0)
-    layout = layout_for(plan, parts, at_any_rate(optimizer), shapes)
+    layout = layout_for(plan, parts, at_any_rate(optimizer), shapes, home)
     gradient: Any = objective if solves else Gradient(objective, layout, figures)
     if options.microbatch is not None:
         is_mean = _IsMean(objective, Signature(parts.marked, shapes.arrays))
         if batch.rows is None or not is_mean(batch, slice_sizes(batch.rows, options.microbatch)):
             warnings.warn(_UNCUT, stacklevel=3)
-        gradient = Sliced(gradient, options.microbatch, is_mean, own_keys=True)
+        gradient = Sliced(gradient, options.microbatch, is_mean, own_keys=True, placement=home)
 
     judged, reported = None, figures.abstract()
     if options.validation is not None:
         judge = objective_with(by_name(options.metrics, taken=("loss",)), False)
-        judged = open_general_validation(options.validation, reader, judge, shapes, placement, plan)
+        judged = open_general_validation(options.validation, reader, judge, shapes, home, plan)
         if "val_loss" in reported:
             raise ValueError(
                 "the objective reports a val_loss, and so would validation=: leave one of them out"
@@ -72,11 +70,11 @@ def general_job(function: Objective, start: Start, data: Any, optimizer: Any, op
     @functools.cache
     def measured() -> int:
         values = lambda *args: evaluate_objective(objective_with({}, True), *args, jax.random.key(0)).metrics  # type: ignore[call-arg]
-        known = feed.known if judged is None else judged.data
-        return combine(formula_of(trace(values, shapes.abstract(), batch.abstract())[0]), checksum(known))
+        known = (feed if judged is None else judged.data).checksum()
+        return combine(formula_of(trace(values, shapes.abstract(), batch.abstract())[0]), known)
 
     what = start, options, gradient, optimizer, parts, layout, figures
-    return Job(*what, feed, plan, placement, placement, measured, judged)
+    return Job(*what, feed, plan, home, by_members(home, start.members), measured, judged)
 
 
 class _IsMean(Description, builtin=True):

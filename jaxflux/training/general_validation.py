@@ -12,6 +12,7 @@ from jax import lax
 from ..arrays import Signature, Tree, signature
 from ..data.batches import is_plain, repeatable
 from ..data.loader import DataLoader
+from ..data.per_host import PerHost, for_placement
 from ..descriptions import Description
 from ..layers.calling import full_precision, validating
 from ..runtime.placement import Placement
@@ -31,6 +32,7 @@ class _Judge(Description, builtin=True):
 
     objective: Any
     figures: Signature
+    placement: Placement
 
     def __call__(self, params: Tree, batches: Batches) -> dict[str, Any]:
         means = self.add(params, batches, self.empty(), (0, 0, batches.count))
@@ -47,6 +49,7 @@ class _Judge(Description, builtin=True):
         return lax.fori_loop(first, end, one, means) if batches.has_several else means
 
     def _add_batch(self, params: Tree, batch: Any, number: Any, means: Means) -> Means:
+        batch = self.placement.split(batch)
         step = _in_inference(self.objective, params, batch, key_of(np.uint32(0), ~jnp.uint32(number)))
         # A mean over no rows may be NaN.
         figures = jax.tree.map(lambda a: jnp.where(step.weight == 0, 0, a), step.metrics)
@@ -65,27 +68,24 @@ def _in_inference(objective: Any, params: Tree, batch: Any, key: jax.Array) -> S
 def open_general_validation(
     data: Any, reader: AnyBatch, objective: Any, shapes: Signature, placement: Placement, plan: Plan
 ) -> Validation:
-    if is_plain(data := reader.in_order(data), DataLoader):
-        # Every row counts, in one order.
-        data = DataLoader(data.data, data.batch_size)
-    feed = open_feed(repeatable(data), reader, placement, 1, 0)
+    feed = open_feed(_every_row(for_placement(data, placement), reader), reader, placement, 1, 0)
     example = shapes.abstract(), signature(feed.example).abstract(), jax.random.key(0)
-    judge = _Judge(
-        objective, signature(jax.eval_shape(functools.partial(_in_inference, objective), *example).metrics)
-    )
+    figures = jax.eval_shape(functools.partial(_in_inference, objective), *example).metrics
+    judge = _Judge(objective, signature(figures), placement)
     programs: dict[Any, Any] = {}
 
     def run(function: Any, *args: Any) -> Any:
         if (key := signature(args)) not in programs:
             programs[key] = program(function, args, placement, plan.tuned)
-        return programs[key](*args)
+        with placement.hosts.in_step("the validation"):
+            return jax.block_until_ready(programs[key](*args))
 
     def on_host(params: Tree) -> dict[str, Any]:
         params = placement.put(params)
         if isinstance(feed, Resident):
             return placement.fetch(run(judge, params, feed.batches))
-        means, before = placement.put(judge.empty()), 0
-        for batches, first, end in feed.stretches(0, 0, 1, math.inf):
+        means, before = placement.put_whole(judge.empty()), 0
+        for batches, first, end, *_ in feed.stretches(0, 0, 1, math.inf):
             means = run(judge.add, params, batches, means, np.array([before, first, end], np.int32))
             before += end - first
         if not before:
@@ -93,5 +93,13 @@ def open_general_validation(
         return judge.scores(placement.fetch(means))
 
     if isinstance(feed, Resident) and feed.per_epoch <= SLICES_IN_LOOP:
-        return Validation(feed.known, on_host, judge, feed.batches)
-    return Validation(feed.known, on_host)
+        return Validation(feed, on_host, judge, feed.batches)
+    return Validation(feed, on_host)
+
+
+def _every_row(data: Any, reader: AnyBatch) -> Any:
+    """`data` in a form that gives all its rows in one order, again and again."""
+    if isinstance(data, PerHost):
+        return PerHost(_every_row(data.data, reader))
+    is_loader = is_plain(data := reader.learn_names(data), DataLoader)
+    return DataLoader(data.data, data.batch_size) if is_loader else repeatable(data)

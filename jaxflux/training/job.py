@@ -16,8 +16,9 @@ from ..optimisers import AccumGrad
 from ..optimisers.base import is_elementwise
 from ..runtime.members import Members
 from ..runtime.packing import Packing
-from ..runtime.placement import OverDevices, Placement
+from ..runtime.placement import Placement
 from ..runtime.plan import Plan
+from ..runtime.spread import over_devices
 from .augmenting import Augment, Augmented
 from .averaging import Averaged
 from .feeds.sources import Feed
@@ -66,7 +67,7 @@ class Job:
             raise ValueError(
                 f"tolerance= would take the epochs in which AccumGrad({waits}) waits for convergence"
             )
-        if self.feed.tape and options.steps and not options.every and options.control != Control():
+        if self.feed.is_iterator and options.steps and not options.every and options.control != Control():
             raise ValueError(
                 "patience=, tolerance= and plateau= go by the rows of the history, but an iterator has only "
                 "one epoch: pass every=, the number of steps in a row"
@@ -110,9 +111,10 @@ class Job:
         return params, np.asarray(self.start.seed, np.uint32), number, rates
 
 
-def layout_for(plan: Plan, partition: Partition, optimizer: Any, shapes: Signature) -> Any:
+def layout_for(plan: Plan, partition: Partition, optimizer: Any, shapes: Signature, home: Placement) -> Any:
     """How the loop holds the parameters."""
-    return Packing(partition, optimizer, shapes) if plan.packed and is_elementwise(optimizer) else partition
+    packs = plan.packed and is_elementwise(optimizer) and not home.splits_state
+    return Packing(partition, optimizer, shapes) if packs else partition
 
 
 @dataclasses.dataclass
@@ -155,9 +157,8 @@ def _functions(
         if is_least_squares(optimizer)
         else Descend(gradient, optimizer, layout, GRAD_NORM in loop.record)
     )
-    if placement.splits_batches:
-        step, validate = OverDevices(step, placement), validate and OverDevices(validate, placement)
-    step = Augmented(step, loop.augment) if loop.augment.functions else step
+    step = over_devices(step, placement)
+    step = over_devices(Augmented(step, loop.augment), placement) if loop.augment.functions else step
     step = step if loop.ema is None else Averaged(step, loop.ema)
     close = Close(loop.control, optimizer if LEARNING_RATE in loop.record else None)
     numbers = RECORDED_NUMBERS // (members or 1)
@@ -167,5 +168,5 @@ def _functions(
     begin = Begin(optimizer, opt_state, figures, loop.control, loop.ema is not None)
     functions: Any = begin, advance, validate, CloseFromHost(close)
     if members is not None:
-        functions = [Members(function, plan.members_in_turn, max(1, plan.cores)) for function in functions]
+        functions = [Members(function, plan.members_in_turn) for function in functions]
     return Functions(*functions, single=advance)  # type: ignore[misc]

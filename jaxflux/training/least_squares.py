@@ -16,6 +16,7 @@ from ..losses import mse
 from ..losses.terms import aligned_weights
 from ..losses.traits import declared
 from ..optimisers.levenberg_marquardt import LevenbergMarquardt, Linearised
+from ..runtime.placement import Placement
 from ..runtime.slicing import even_rows, scan_slices
 from .objective import Separability, Step, Supervised, evaluate_objective
 from .options import Options
@@ -91,6 +92,7 @@ class OfRows(Description, builtin=True):
 
     objective: Supervised
     params: Signature
+    placement: Placement
 
     def __post_init__(self) -> None:
         if (traits := declared(self.objective.loss)).function is not mse or not traits.is_mean:
@@ -137,7 +139,9 @@ class OfRows(Description, builtin=True):
 
         zeros = jnp.zeros((len(weights),) * 2, weights.dtype), jnp.zeros_like(weights)
         most = max(2, max(256, _AT_A_TIME // len(weights)) // (y.size // len(y)))
-        return *scan_slices(add_slice, zeros, rows, even_rows(len(y), most))[0], count
+        return *scan_slices(
+            add_slice, zeros, rows, even_rows(len(y), most * self.placement.shares), None, self.placement
+        )[0], count
 
 
 def _products(jacobian: jax.Array, residuals: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -11,12 +11,15 @@ import numpy as np
 
 from ..arrays import Tree, as_array, as_seed, map_arrays
 from ..data.batches import Peekable, as_parts, is_at_hand, repeatable, whole_batches
+from ..data.per_host import PerHost, for_placement
 from ..descriptions import Description
 from ..layers import Layer
 from ..layers.nesting import as_layer
 from ..results import DivergenceError, Run, names_in, params_of
+from ..runtime.choosing import gathered, working_on
+from ..runtime.members import for_members
 from ..trees import f64
-from .api import as_parameters, minimize, train
+from .api import as_parameters, at_home, minimize, train
 from .continuing import marks_of
 from .general import general_job
 from .job import Job
@@ -48,6 +51,7 @@ class _Shared(TypedDict, total=False):
     microbatch: int | None
     compute_dtype: Any
     devices: Any
+    shard_params: bool
 
 
 def train_many(
@@ -80,10 +84,10 @@ def train_many(
     ([False, False, True], True)
     """
     model, (data, options) = as_layer(model), _for_members("train_many", data, shared)
-    source = data if is_at_hand(data) or isinstance(data, Iterator) else Peekable(data)
-    first = (
-        source.peek(1) if isinstance(source, Peekable) else whole_batches(source) if is_at_hand(data) else ()
-    )
+    own = data.data if isinstance(data, PerHost) else data
+    source = own if is_at_hand(own) or isinstance(own, Iterator) else Peekable(own)
+    first = source.peek(1) if isinstance(source, Peekable) else whole_batches(own) if is_at_hand(own) else ()
+    source = source if own is data else PerHost(source)
     batch = next((as_parts(batch) for batch in first if isinstance(batch, tuple | dict)), None)
     example = batch and model._by_name(batch[0])
     if options.get("compute_dtype") is None and _asks_for_float64(example):
@@ -91,8 +95,8 @@ def train_many(
     if batch and (augment := Options(**options).augment).functions:
         example = augment.example((model.convert(example, None), *batch[1:]))
 
-    def job(start: Start) -> Job:
-        return supervised_job(model, start, loss, source, optimizer, Options(**options), class_weights)
+    def job(start: Start, data: Any) -> Job:
+        return supervised_job(model, start, loss, data, optimizer, Options(**options), class_weights)
 
     def alone(params: Tree, seed: int, rule: Any) -> Run:
         own = {"seed": seed, "progress": False, "class_weights": class_weights, **options}
@@ -100,7 +104,7 @@ def train_many(
 
     given = list(params) if isinstance(params, list | Runs) else lambda seed: params
     starts = _starts(given if params is not None else lambda seed: model.init(seed, example), seeds)
-    return _run(model, job, alone, starts, optimizer, learning_rates, Options(**options).widens, progress)
+    return _run(model, job, alone, starts, source, optimizer, learning_rates, Options(**options), progress)
 
 
 def minimize_many(
@@ -125,14 +129,14 @@ def minimize_many(
     [-1.0, 1.0]
     """
     data, options = _for_members("minimize_many", data, shared)
-    job = lambda start: general_job(objective, start, data, optimizer, Options(**options))
+    job = lambda start, data: general_job(objective, start, data, optimizer, Options(**options))
 
     def alone(params: Tree, seed: int, rule: Any) -> Run:
         return minimize(objective, params, rule, data, seed=seed, progress=False, **options)
 
     given = list(params) if isinstance(params, Runs) else params if callable(params) else lambda seed: params
     starts = _starts(given, seeds)
-    return _run(None, job, alone, starts, optimizer, learning_rates, Options(**options).widens, progress)
+    return _run(None, job, alone, starts, data, optimizer, learning_rates, Options(**options), progress)
 
 
 def _for_members(name: str, data: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -140,6 +144,9 @@ def _for_members(name: str, data: Any, options: Mapping[str, Any]) -> tuple[Any,
     if unknown := options.keys() - _Shared.__optional_keys__:
         raise TypeError(f"{name} takes no {min(unknown)}=: it has seeds=, and no callbacks or checkpoints")
     checked = Options(**options)
+    if isinstance(data, PerHost):
+        own, options = _for_members(name, data.data, options)
+        return PerHost(own), options
     if isinstance(data, Iterator) and checked.steps is not None:
         raise ValueError(
             f"{name} reads the data again for a member that diverges, so with steps= it takes no iterator. "
@@ -165,16 +172,17 @@ def _starts(given: list[Tree] | Callable[[int], Tree], seeds: Any) -> list[tuple
 
 def _run(
     model: Layer | None,
-    job_for: Callable[[Start], Job],
+    job_for: Callable[[Start, Any], Job],
     alone: Callable[[Tree, int, Any], Run],
     starts: list[tuple[int, Tree]],
+    data: Any,
     optimizer: Any,
     learning_rates: Sequence[float] | None,
-    widens: bool,
+    options: Options,
     progress: bool | None,
 ) -> Runs:
     trees = [(seed, as_parameters(params_of(given))) for seed, given in starts]
-    trees = [(seed, f64(tree) if widens else tree) for seed, tree in trees]
+    trees = [(seed, f64(tree) if options.widens else tree) for seed, tree in trees]
     own_rates = [None] if learning_rates is None else list(map(float, learning_rates))
     if not (members := [(*start, rate) for start, rate in itertools.product(trees, own_rates)]):
         raise ValueError("there must be at least one seed and one learning rate")
@@ -182,14 +190,6 @@ def _run(
     seeds, params, rates = zip(*members)
     traced_rates = None if learning_rates is None else np.array(rates)
     shown_rates = [getattr(optimizer, "learning_rate", None) if rate is None else rate for rate in rates]
-    job = job_for(Start(params[0], np.array(seeds, np.uint32), traced_rates, names_in(starts[0][1])))
-    try:
-        runner = Runner(job, jax.tree.map(lambda *arrays: np.stack(arrays), *params), None, progress=progress)
-    except jax.errors.ConcretizationTypeError as error:
-        error.add_note(
-            "Each member's rate is traced. For a schedule, write lambda step: rate * schedule(step)"
-        )
-        raise
 
     def again(seed: int, params: Tree, rate: float | None) -> Run:
         # Members aren't watched step by step, so one that failed runs again alone, to find where.
@@ -198,13 +198,30 @@ def _run(
         except DivergenceError as error:
             return dataclasses.replace(error.run, diverged=True)
 
-    try:
-        runner.train()
-        runs = [again(*member) if run.diverged else run for run, member in zip(_separate(runner), members)]
-        return Runs(model, runs, shown_rates)
-    except BaseException as error:
-        attach(error, Runs(model, _separate(runner), shown_rates))
-        raise
+    at_hand = data if is_at_hand(data) else None
+    with working_on(options.devices, params[0], at_hand, options.shard_params) as home:
+        data = for_placement(data, home)
+        home = home if isinstance(data, PerHost) else for_members(home, len(members))
+        start = Start(
+            at_home(params[0], home), home, np.array(seeds, np.uint32), traced_rates, names_in(starts[0][1])
+        )
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *gathered(params, home))
+        job = job_for(start, data)
+        try:
+            runner = Runner(job, stacked, None, progress=progress)
+        except jax.errors.ConcretizationTypeError as error:
+            error.add_note(
+                "Each member's rate is traced. For a schedule, write lambda step: rate * schedule(step)"
+            )
+            raise
+        try:
+            runner.train()
+            runs = zip(_separate(runner), members)
+            return Runs(model, [again(*member) if run.diverged else run for run, member in runs], shown_rates)
+        except BaseException as error:
+            if hasattr(error, "run") or not home.hosts.are_several:
+                attach(error, Runs(model, _separate(runner), shown_rates))
+            raise
 
 
 def _check_takes_rates(optimizer: Any) -> None:

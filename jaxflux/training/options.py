@@ -10,15 +10,20 @@ import numpy as np
 
 from ..arrays import Tree, check_count
 from ..columns.records import Names
+from ..runtime.placement import Placement
 from .augmenting import Augment
 from .loop.control import Control, Plateau
 from .recording import recorded
 
 
 class Start(NamedTuple):
-    """With an array of seeds, and perhaps of rates, there are as many members, each shaped like `params`."""
+    """With an array of seeds, and perhaps of rates, there are as many members, each shaped like `params`.
+
+    `home` is where the user wants the job to run.
+    """
 
     params: Tree
+    home: Placement
     seed: Any
     rates: Any = None
     names: Names | None = None
@@ -47,6 +52,7 @@ class Options:
     microbatch: int | None = None
     compute_dtype: Any = None
     devices: Any = None
+    shard_params: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -78,6 +84,11 @@ class Options:
             )
         if self.validation is None and self.patience is not None:
             raise ValueError("patience= needs data to judge by: pass validation=(x, y)")
+        if not isinstance(self.shard_params, bool | np.bool_):
+            raise TypeError(
+                f"shard_params must be True or False, but is {self.shard_params!r}. To choose how the "
+                "parameters are split, put them there with jax.device_put"
+            )
         dtype = self.compute_dtype
         if dtype is not None and jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32, jnp.float64):
             raise ValueError(

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..arrays import Tree
 from ..results import STOP, DivergenceError, Run
+from ..runtime.hosts import can_still_meet
 from .callbacks import Callbacks
 from .checkpoints import Checkpoint
 from .continuing import marks_of, resume, set_aside, to_cursor
@@ -22,13 +23,14 @@ from .loop.compiled import VALIDATION_LOSS
 from .loop.history import History
 from .loop.place import Place, Span
 from .loop.progress import ProgressBar
-from .signals import signals_deferred, sigterm_as_exception
+from .signals import Notices, signals_deferred, sigterm_as_exception
 
 _SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 0.7
 # A dispatch takes fresh memory for the activations, which costs as much as a few steps.
 _WORTH_A_DISPATCH = 64
 # A stretch may grow only so much, as the one before may have held no validation.
 _GROWTH = 8
+_SAME_CALL = "Each must make the same call. To resume, all need to read the same checkpoint"
 
 
 def attach(error: BaseException, run: Any) -> None:
@@ -49,12 +51,18 @@ class Runner:
         self.job, self.placement, self.marks, options = job, job.placement, marks_of(job), job.options
         self._callbacks, self._checkpoint, self._earlier = callbacks or Callbacks(), checkpoint, earlier
         progress = progress if self.placement.is_primary else False
+        self._hosts, self._notices = job.placement.hosts, Notices()
+        if self._hosts.are_several:
+            call = options.epochs, options.steps, options.every, job.start.seed, earlier and earlier.step
+            self._hosts.require_same(
+                "where they start, the seed or how long they train", str(call), _SAME_CALL
+            )
+        # A host without callbacks must still follow those of the others.
+        self._calls_back = any(self._hosts.exchange("the callbacks", bool(self._callbacks)))
         self._device = Dispatcher(job, params, progress)
         if earlier is not None:
             val_loss = lambda best: self.placement.fetch(self._scores(self.placement.put(best)))["val_loss"]
-            self._device.go_to(
-                resume(self.placement.local(self.at.state), earlier, job, self.marks, val_loss)
-            )
+            self._device.go_to(lambda fresh: resume(self._at_home(fresh), earlier, job, self.marks, val_loss))
         self._first = at = self.at._replace(state=None)
         self._span = Span(
             math.inf if options.epochs is None else at.epoch + options.epochs,
@@ -79,6 +87,9 @@ class Runner:
     @property
     def at(self) -> Place:
         return self._device.at
+
+    def _at_home(self, tree: Tree) -> Tree:
+        return tree if self.placement == self.job.home else self.placement.local(tree)
 
     @property
     def _has_open_row(self) -> bool:
@@ -119,12 +130,17 @@ class Runner:
         return run
 
     def train(self) -> Run:
-        with sigterm_as_exception() if self._checkpoint else contextlib.nullcontext():
+        on_signal = sigterm_as_exception() if self._checkpoint else contextlib.nullcontext()
+        with self._notices.taken() if self._hosts.are_several else on_signal:
+            # From here on every host will come to the rescue.
+            self._hosts.exchange("the start of training")
             try:
-                if self.job.options.length:
-                    self._train()
-                self._save()
-                self._callbacks.finish(self.current_run)
+                with self._hosts.together():
+                    if self.job.options.length:
+                        self._train()
+                    self._save()
+                    self._callbacks.finish(self.current_run)
+                    self._agree(0, "the end of training")
                 return self.current_run()
             except BaseException as error:
                 try:
@@ -147,9 +163,12 @@ class Runner:
             self._call_back(self._callbacks.at_row_end())
 
     def _rescue(self, error: BaseException) -> None:
+        alone = not can_still_meet(error)
+        if alone and not self._device.has_whole_state:
+            return
         attach(error, self.current_run())
         # The steps before a divergence are no better than the checkpoint that they would replace.
-        writes = [("checkpoint", self._save)] * (not isinstance(error, DivergenceError))
+        writes = [("checkpoint", lambda: self._save(alone))] * (not isinstance(error, DivergenceError))
         for name, write in [*writes, ("log", lambda: self._callbacks.finish(self.current_run))]:
             try:
                 write()
@@ -157,7 +176,7 @@ class Runner:
                 error.add_note(f"The {name} was not written ({failure}), but this error's .run holds the run")
 
     def _run_epochs(self) -> None:
-        at, span, feed = self.at, self._span, self.job.feed
+        at, span, feed = self.at._replace(state=None), self._span, self.job.feed
         stretches = feed.stretches(at.epoch, at.position, span.last_epoch(at), span.end_step - at.step)
         with contextlib.closing(stretches):
             for stretch in stretches:
@@ -166,7 +185,7 @@ class Runner:
                 if feed.tape is not None:
                     feed.tape.release(self.at.position)
         # An iterator is never asked for more than the steps need, so its end may not have shown.
-        if span.per_epoch is not None or (feed.tape is not None and span.is_over(self.at)):
+        if span.per_epoch is not None or (feed.is_iterator and span.is_over(self.at)):
             return
         if self.at.position == 0:
             raise ValueError(
@@ -174,7 +193,7 @@ class Runner:
             )
         self.epoch_ends.append(self.at.step)
         self._settle(True)
-        if feed.tape is not None and not span.is_over(self.at):
+        if feed.is_iterator and not span.is_over(self.at):
             raise ValueError(
                 f"the data is an iterator, which was used up after {self.at.step - self._first.step} of the "
                 f"{self.job.options.steps} steps. Pass an endless one, or an object whose __iter__ starts "
@@ -183,21 +202,21 @@ class Runner:
 
     def _run_stretch(self, stretch: Stretch) -> bool:
         """Whether it got to the stretch's end, and hasn't stopped."""
-        batches, first, end = stretch
-        batches, span = self._device.adopt(batches), self._span
+        self._device.adopt(stretch)
+        first, end, span = stretch.first, stretch.end, self._span
+        shapes = self._hosts.are_several and [a.shape for a in jax.tree.leaves(stretch.batches)]
         while first < end and not span.is_over(self.at):
-            pace, before, started = self._device.pace(batches), self.at, time.perf_counter()
+            pace, before, started = self._device.pace, self.at._replace(state=None), time.perf_counter()
             steps = min(pace.steps, end - first, span.end_step - before.step)
             if not span.closes or self._callbacks.at_row_end():
                 steps = min(steps, span.left_in_row(before))
-            steps = self.placement.agree(int(steps))
-            if fault := self._device.advance(batches, first, steps, self._keep):
-                if self.at is before:
-                    fault, first = self._device.narrow_down(fault, batches, first, steps, self._keep)
-                    step = self.at.state, batches, first
-                    raise divergence_error(fault, self.current_run(), self.job, step)
-                first -= before.step - self.at.step
-                continue
+            steps = self._agree(int(steps), f"the batches {first} to {end}, {shapes}")
+            if fault := self._device.advance(first, steps, self._keep):
+                if self.at.step < before.step:
+                    raise divergence_error(fault, self.current_run(), self.job)
+                fault, first = self._device.narrow_down(fault, first, steps, self._keep)
+                step = self.at.state, self._device.batches, first
+                raise divergence_error(fault, self.current_run(), self.job, step)
             taken = self.at.step - before.step
             rate = taken / (time.perf_counter() - started)
             affordable = min(
@@ -209,6 +228,14 @@ class Runner:
             if not self._settle(self.at.position == span.per_epoch):
                 self._look_in(self.at.rows > before.rows)
         return first >= end and not self.at.stopped
+
+    def _agree(self, steps: int, topic: str) -> int:
+        """The fewest steps that any host wants, as clocks differ. Here all heed a signal that one has had."""
+        if not self._hosts.are_several:
+            return steps
+        wishes, signals = zip(*self._hosts.exchange(topic, (steps, self._notices.pending())))
+        self._notices.heed(max(signals))
+        return min(wishes)
 
     def _keep(self, state: Any, records: dict[str, np.ndarray], taken: int, stopped: bool) -> None:
         """Takes in a dispatch that has stayed finite."""
@@ -225,25 +252,24 @@ class Runner:
         if not self._span.ends_row(at, ends_epoch):
             self._device.at = at
             return False
-        state, record = self._close_row()
+        state, record = self._close_row(scores := self._scores(at.state.judged))
         control, fault = self.placement.fetch((state.control, state.fault))
         if not self.job.start.members and fault:
             raise divergence_error(VALIDATION_LOSS, self.current_run(), self.job)
         self._history.write(at.rows, record, np.array([at.step]))
         stopped = bool(np.all(self.job.options.control.has_stopped(control)))
-        self._device.at = at._replace(state=state, rows=at.rows + 1, filled=0, stopped=stopped)
+        self._device.end_row(at._replace(state=state, rows=at.rows + 1, filled=0, stopped=stopped), scores)
         self._explain_nan_metrics(record)
         self._look_in(True)
         return True
 
-    def _close_row(self) -> tuple[Any, dict[str, np.ndarray]]:
-        state = self.at.state
-        state, record = self._device.call(self.job.functions.close, (state, self._scores(state.judged)))
+    def _close_row(self, scores: dict[str, Any]) -> tuple[Any, dict[str, np.ndarray]]:
+        state, record = self._device.closed(self.at.state, scores)
         return state, {name: value[None] for name, value in self.placement.fetch(record).items()}
 
     def _glance(self) -> None:
         """Writes the row as it would be if it ended now. It decides nothing, and so changes no result."""
-        closed, record = self._close_row()
+        closed, record = self._close_row(self._scores(self.at.state.judged))
         self._history.write(self.at.rows, record, np.array([self.at.step]))
         is_best = closed.best_params is not None and not self.placement.fetch(closed.control["waited"]).all()
         self._open_best, self._glanced = closed.best_params if is_best else None, self.at.step
@@ -257,7 +283,7 @@ class Runner:
         }
         if names - self._nan_metrics and "val_loss" not in names:
             self._nan_metrics |= names
-            self._scores_on_host(self._device.shown().state.judged)
+            self._scores_on_host(self.at.state.judged)
 
     def _scores(self, params: Tree) -> dict[str, Any]:
         if self.job.validation is None:
@@ -267,7 +293,7 @@ class Runner:
         return self._device.call(self.job.functions.validate, params, self.job.validation.batch)
 
     def _scores_on_host(self, params: Tree) -> dict[str, Any]:
-        validate, params = self.job.validation.on_host, self.placement.local(params)  # type: ignore[union-attr]
+        validate, params = self.job.validation.on_host, self._at_home(params)  # type: ignore[union-attr]
         if not (members := self.job.start.members):
             return validate(params)
         scores = [validate(jax.tree.map(lambda a, i=i: a[i], params)) for i in range(members)]
@@ -278,11 +304,11 @@ class Runner:
         epochs = at.epoch - self._first.epoch + (at.position / per_epoch if per_epoch else 0)
         done = epochs if self.job.options.steps is None else at.step - self._first.step
         self._bar.show(done, lambda: self._history.until(at.rows))
-        if callbacks and has_new_rows:
+        if self._calls_back and has_new_rows:
             if not at.filled:
                 self._call_back(callbacks.at_row_end())
             callbacks.restart_clock()
-        elif callbacks and at.filled and self.placement.agree(bool(due := callbacks.within_row())):
+        elif self._calls_back and at.filled and self._on_any_host(due := callbacks.within_row()):
             started = time.monotonic()
             self._glance()
             callbacks.note_cost(time.monotonic() - started)
@@ -291,17 +317,22 @@ class Runner:
         if self._checkpoint and self._checkpoint.is_due:
             self._save()
 
+    def _on_any_host(self, value: Any) -> bool:
+        return any(self._hosts.exchange("the callbacks", bool(value)))
+
     def _call_back(self, callbacks: list[Any]) -> None:
         run, stops = None, False
         for callback in callbacks:
-            answer = callback(run := run or self.current_run())
+            run = run or self.current_run()
+            with self.job.home.mesh_in_use(by_user=True):
+                answer = callback(run)
             stops |= answer is STOP
             if isinstance(answer, Mapping):
                 self._history.add(self.at.rows + self._has_open_row - 1, answer)
                 run = None
-        if self._callbacks and not self.placement.agree(not stops):
+        if self._calls_back and self._on_any_host(stops):
             self._device.at = self.at._replace(stopped=True)
 
-    def _save(self) -> None:
-        if self._checkpoint and self.placement.is_primary:
-            self._checkpoint.save(self.current_run())
+    def _save(self, alone: bool = False) -> None:
+        if self._checkpoint:
+            self._checkpoint.save(self.current_run, alone=alone)

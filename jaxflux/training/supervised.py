@@ -11,11 +11,10 @@ import numpy as np
 
 from ..activation_functions import identity
 from ..arrays import Signature, checksum, signature
+from ..cores import available_cores
 from ..data.batches import is_at_hand, whole_batches
 from ..data.pairs import Pairs
 from ..descriptions import cached_for_builtins
-from ..evaluation import checked_batches
-from ..kernels import available_cores
 from ..layers import Layer
 from ..layers.facts import TRAINING
 from ..losses.matching import on_logits
@@ -25,7 +24,7 @@ from ..metrics.reading import reading_of
 from ..metrics.scikit import is_scikits
 from ..prediction import uncut_warning
 from ..runtime.cpu.devices import may_use_cores
-from ..runtime.placement import Placement
+from ..runtime.members import by_members
 from ..runtime.plan import Plan, given_plan
 from ..traces.formulas import combine, formula_of
 from ..traces.graph import trace
@@ -49,10 +48,7 @@ def supervised_job(
     if not callable(loss) or isinstance(loss, Layer):
         raise TypeError(f"the loss must be a function of (prediction, target), such as jf.mse, not {loss!r}")
     has_own_weights, loss = "weights" in getattr(loss, "keywords", ()), with_total(prediction_first(loss))
-    home, about = (
-        Placement.choose(options.devices, start.params, data if is_at_hand(data) else None),
-        (model, start.params, loss, start.names),
-    )
+    home, about = start.home, (model, start.params, loss, start.names)
     reader = AugmentedPairs(options.augment, *about) if options.augment.functions else Pairs(*about)
     feed = open_feed(reader.learn_names(data), reader, home, options.epochs, start.seed)
     x, batch, shapes = feed.example[0], reader.shapes_trained_on(feed.example), reader.shapes
@@ -88,8 +84,8 @@ def supervised_job(
     if solves := is_least_squares(optimizer):
         check_job(parts, shapes, options, class_weights=class_weights)
         plan = (machine.plan or Plan(tuned=True))._replace(cores=0, members_in_turn=True)
-        problem = OfRows(objective, Signature(parts.marked, shapes.arrays))
-        assembly = Assembly(plan, home, 1, parts, problem, True)
+        problem = OfRows(objective, Signature(parts.marked, shapes.arrays), home)
+        assembly = Assembly(plan, by_members(home, start.members), 1, parts, problem, True)
     else:
         sizes = shapes, batch, signature(figures), options.microbatch, start.members
         assembly = assemble(objective, at_any_rate(optimizer), parts, *sizes, machine)
@@ -110,15 +106,15 @@ def supervised_job(
             *as_metrics(by_name(options.metrics, taken=tuple(losses))),
         ]
         validate = Validate(objective.forward, tuple((f"val_{name}", metric) for name, metric in named))
-        judged = open_validation(options.validation, plain_reader, validate, placement, sharing)
+        judged = open_validation(options.validation, plain_reader, validate, home, placement, sharing)
 
     @functools.cache
     def measured() -> int:
         graph, _ = trace(lambda p, batch: objective(p, batch, None).loss, shapes.abstract(), batch.abstract())
         if judged is None:
-            return combine(formula_of(graph), checksum(feed.known))
+            return combine(formula_of(graph), feed.checksum())
         at_hand = whole_batches(judged.data) if is_at_hand(judged.data) else None
-        known = [] if at_hand is None else list(checked_batches(plain_reader, at_hand, ""))
+        known = [] if at_hand is None else list(map(plain_reader.ready, at_hand))
         return combine(formula_of(graph), checksum(known))
 
     what = start._replace(names=reader.names), options, gradient, optimizer, parts, layout, signature(figures)

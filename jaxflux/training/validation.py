@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from ..arrays import Tree, count_numbers, count_rows, signature, snapshot
 from ..data.batches import is_at_hand, is_one_batch, is_plain, repeatable, whole_batches
 from ..data.loader import DataLoader
 from ..data.pairs import Pairs
+from ..data.per_host import same_on_all_hosts
 from ..descriptions import Description, is_builtin
 from ..evaluation import NUMBERS_AT_ONCE, checked_batches, measure_set, predicted_parts
 from ..layers.facts import INFERENCE, rows_are_independent
@@ -47,14 +49,14 @@ class Validate(Description, builtin=True):
     metrics: tuple[tuple[str, Metric], ...]
     rows: int | None = None
     cores: int = 1
+    placement: Placement | None = None
 
     def __call__(self, params: Tree, batch: tuple[Any, ...]) -> dict[str, Any]:
-        x, *truth = batch
+        x, *truth = self.placement.split(batch) if self.placement else batch
         predict = lambda _, x, number: (None, self.forward(params, x, None)[0])
         total = count_rows(x)
-        output = join_shares(
-            scan_slices(predict, None, x, self.rows, own_window(total, self.cores))[1], total, self.cores
-        )
+        own = scan_slices(predict, None, x, self.rows, own_window(total, self.cores), self.placement)[1]
+        output = join_shares(own, total, self.cores)
         return {name: as_figure(metric(output, *truth)) for name, metric in self.metrics}
 
 
@@ -68,13 +70,13 @@ class Validation(NamedTuple):
 
 
 def open_validation(
-    data: Any, reader: Pairs, validate: Validate, placement: Placement, cores: int
+    data: Any, reader: Pairs, validate: Validate, home: Placement, placement: Placement, cores: int
 ) -> Validation:
-    data, forward = repeatable(data), validate.forward
+    data, forward = repeatable(same_on_all_hosts(data, home)), validate.forward
 
     def on_host(params: Tree) -> dict[str, Any]:
         params = params if forward.dtype is None else cast(params, forward.dtype)
-        parts = predicted_parts(reader, params, whole_batches(data), _NAME, forward.model)
+        parts = predicted_parts(reader, params, whole_batches(data), _NAME, home, forward.model)
         if forward.dtype is not None:
             parts = ((number, (cast(output, np.float32), *truth)) for number, (output, *truth) in parts)
         return {
@@ -83,22 +85,25 @@ def open_validation(
         }
 
     # Bad data is refused now, and not after the first epoch.
-    batches = list(checked_batches(reader, whole_batches(data), _NAME)) if is_at_hand(data) else []
-    if not ((is_one_batch(data) or is_plain(data, DataLoader)) and fits(data, placement)):
+    batches = list(checked_batches(reader, whole_batches(data), _NAME, home)) if is_at_hand(data) else []
+    if not ((is_one_batch(data) or is_plain(data, DataLoader)) and fits(data, home)):
         return Validation(data, on_host)
     if count_numbers(reader.output(batches[0][0]).shapes) > NUMBERS_AT_ONCE:
         return Validation(data, on_host)
-    batch = reader.model.convert(batches[0][0], reader.dtype), *batches[0][1:]
-    shapes, total = (reader.model, reader.shapes, signature(batch[0])), count_rows(batch)
-    most = inference_rows(*shapes, placement.platform)
+    own = placement.own_rows(total := count_rows(batches[0]))
+    x, *truth = jax.tree.map(lambda a: a[own], batches[0]) if home.hosts.are_several else batches[0]
+    part = reader.model.convert(x, reader.dtype), *truth
+    batch = signature(part).abstract(total)
+    shapes = reader.model, reader.shapes, signature(batch[0])
+    most = inference_rows(*shapes, home)
     if (most and total > SLICES_IN_LOOP * most) or not _can_be_traced(validate, reader, batch):
         return Validation(data, on_host)
     for count in dict.fromkeys([cores, 1]):
         share = -(-total // count)
         rows = most and even_rows(share, most)
         if rows_are_independent(*shapes, slice_sizes(share, rows), INFERENCE):
-            in_loop = validate._with_fields(rows=rows, cores=count)
-            return Validation(data, on_host, in_loop, placement.put(snapshot(batch)))
+            in_loop = validate._with_fields(rows=rows, cores=count, placement=home)
+            return Validation(data, on_host, in_loop, placement.put_rows(snapshot(part), 0, own.start, total))
     return Validation(data, on_host)
 
 

@@ -234,7 +234,7 @@ def test_a_named_tuples_module_is_never_imported(path, capsys):
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: path.write_text("x,y\n1,2\n3,4\n"), "not a safetensors file"),
         (lambda path: safetensors.numpy.save_file({"w": np.ones(2)}, path), "jf.save didn't write it"),
-        (lambda path: rewrite(path, version="2"), "version 2.*upgrade"),
+        (lambda path: rewrite(path, version="3"), "version 3.*upgrade"),
         (lambda path: rewrite(path, tree="{"), "damaged"),
         (lambda path: rewrite(path, tree='{"array": "lost"}'), "damaged.*lost"),
         (lambda path: rewrite(path, model="3"), "damaged"),

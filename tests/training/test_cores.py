@@ -188,7 +188,7 @@ def test_a_layer_may_call_back_to_the_host():
 
 
 def test_a_mesh_or_a_sharding_of_the_user_s_keeps_the_job_on_its_device(used):
-    batch, here = (normal(9, 40), normal(9, 3)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    batch, here = (normal(9, 40), normal(9, 3)), jax.sharding.make_single_device_sharding(jax.devices()[0])
     pinned = jf.Chain(*MLP, lambda y: jax.lax.with_sharding_constraint(y, here))
     params = pinned.init(0)
     expected = plain_descent(MLP, params[:2], jf.mse, [batch], 0.1)

@@ -1,16 +1,20 @@
 """Finished work is never lost."""
 
 import dataclasses
+import gc
 import os
 
+import jax
+import numpy as np
 import optax
 import pytest
 from training_kit import LINE, X, Y, assert_identical, assert_same_run
 
 import jaxflux as jf
 from jaxflux.runtime.plan import Plan, planned
-from jaxflux.training import dispatching
+from jaxflux.training import dispatching, trail
 from jaxflux.training import run as host
+from jaxflux.training.loop.place import Place
 
 
 def fit(start=None, **options):
@@ -101,35 +105,79 @@ def test_a_damaged_byte_is_refused_or_changes_nothing(tmp_path):
     assert refused > len(whole) / 4
 
 
-@pytest.fixture
-def in_place(monkeypatch):
+@pytest.fixture(params=["one spare", "many spares"])
+def in_place(monkeypatch, request):
     """Every state counts as large, and each dispatch takes one step. Gives a way to train."""
-    monkeypatch.setattr(dispatching, "_overwrites_for", lambda job, state: 5)
+    monkeypatch.setattr(dispatching, "_overwrites", lambda job, state: True)
     monkeypatch.setattr(host, "_MOST_SECONDS_BETWEEN_LOOKS", 0)
+    most = 3 if request.param == "many spares" else 10**6
+    monkeypatch.setattr(trail.Trail, "is_long", property(lambda self: len(self._calls) >= most))
     copies, model = [], jf.Chain(jf.Dense(X.shape[1], 900), jf.Dense(900, Y.shape[1]))
     monkeypatch.setattr(
         dispatching, "_copied", lambda state, copied=dispatching._copied: copies.append(1) or copied(state)
     )
-    start, data = model.init(0), jf.DataLoader((X, Y), 12, shuffle=True)
+    start, loader = model.init(0), jf.DataLoader((X, Y), 12, shuffle=True)
 
-    def train(optimizer, *, start=start, copying=False, **options):
+    def train(optimizer, *, start=start, data=loader, copying=False, **options):
         with planned(Plan(tuned=True, packed=True)), monkeypatch.context() as patch:
             if copying:
-                patch.setattr(dispatching, "_overwrites_for", lambda job, state: 0)
+                patch.setattr(dispatching, "_overwrites", lambda job, state: False)
             return jf.train(model, start, jf.mse, data, optimizer, **options)
 
-    train.copies = copies
+    train.copies, train.start = copies, start
     return train
 
 
-def test_a_large_state_is_seldom_copied_and_no_run_that_was_handed_out_is_overwritten(in_place):
+def test_a_large_state_is_not_copied_and_no_run_that_was_handed_out_is_overwritten(in_place):
     noisy = optax.noisy_sgd(1e-3, key=0)
     run = in_place(noisy, epochs=6)
-    assert len(in_place.copies) == (run.step - 1) // 5
+    assert not in_place.copies
     assert_same_run(run, in_place(noisy, epochs=6, copying=True))
     seen = []
     in_place(noisy, epochs=6, callbacks=seen.append)
+    assert_same_run(in_place(noisy, start=seen[1], epochs=4), run)
     assert_same_run(seen[1], in_place(noisy, epochs=2, copying=True))
+
+
+def test_the_device_holds_one_state_whatever_the_host_does(in_place, monkeypatch):
+    call, held = dispatching._unwatched, []
+    weights = lambda: sum(array.size == 900 * X.shape[1] for array in jax.live_arrays())
+    gc.collect()
+    before = weights()
+    monkeypatch.setattr(dispatching, "_unwatched", lambda *args: (call(*args), held.append(weights()))[0])
+    options = {"validation": [(X, Y)], "callbacks": lambda run: None}
+    in_place(jf.Adam(), data=Passes(jf.DataLoader((X, Y), 12)), epochs=4, **options)
+    assert max(held) - before == 3
+
+
+class Passes:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+def test_a_divergence_of_streamed_data_calls_no_callback_again(in_place):
+    def diverge(copying):
+        data, seen = Passes(jf.DataLoader((X, Y), 12)), []
+        first = in_place(jf.Descent(1e-3), data=data, copying=copying)
+        options = {"plateau": jf.Plateau(0.9, 1), "callbacks": lambda run: seen.append(run.step)}
+        with pytest.raises(jf.DivergenceError) as caught:
+            in_place(jf.Descent(0.3), start=first, data=data, epochs=99, copying=copying, **options)
+        return caught.value.run, seen
+
+    (run, seen), (expected, once) = diverge(False), diverge(True)
+    assert seen == once and len(seen) > 1
+    assert_same_run(run, expected)
+
+
+def test_a_way_back_that_diverges_sooner_ends_at_its_last_finite_place():
+    way = trail.Trail(lambda: np.zeros(1), Place(np.zeros(1)))
+    for step in 1, 2, 3:
+        way.add(lambda state: state + 1 if state < 2 else None, Place(None, step=step))
+    at = way.retrace(np.copy, Place(None, step=3))
+    assert (at.step, at.state.item()) == (2, 2)
 
 
 @pytest.mark.parametrize("rate", [1.5, 3, 30])
@@ -144,7 +192,7 @@ def test_a_divergence_in_place_gives_the_last_finite_state(in_place, rate):
 
 
 @pytest.mark.parametrize(
-    "trouble, at, steps", [("Ctrl-C", 1, 0), ("Ctrl-C", 8, 8), ("no memory", 3, 0), ("no memory", 8, 5)]
+    "trouble, at, steps", [("Ctrl-C", 1, 1), ("Ctrl-C", 8, 8), ("no memory", 3, 2), ("no memory", 8, 7)]
 )
 def test_trouble_while_the_state_is_overwritten_leaves_a_whole_one(
     in_place, monkeypatch, ctrl_c, trouble, at, steps
@@ -174,7 +222,9 @@ def test_a_second_ctrl_c_waits_for_the_checkpoint(ctrl_c, monkeypatch, tmp_path)
 
     def interrupt(run):
         if run.epoch == 3:
-            monkeypatch.setattr(host.Checkpoint, "save", lambda *args: ctrl_c() or save(*args))
+            monkeypatch.setattr(
+                host.Checkpoint, "save", lambda *args, **more: ctrl_c() or save(*args, **more)
+            )
             ctrl_c()
 
     with pytest.raises(KeyboardInterrupt) as caught:

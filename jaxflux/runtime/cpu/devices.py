@@ -12,13 +12,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ...arrays import Tree, is_key
-from ...kernels import tuned_for_cpu
-from ..compiler import Jitted, Run, jit_program
+from ..members import Apart
 from ..placement import Placement
-from .sharing import AXIS
 
 _lock = threading.Lock()
 # For many small arrays, several times as fast as `device_put`.
@@ -30,10 +28,11 @@ def may_use_cores(home: Placement) -> bool:
     return home.is_one_cpu and jax.process_count() == 1 and jax.sharding.get_abstract_mesh().empty
 
 
-def on_cores(home: Placement, cores: int) -> Placement | None:
+def on_cores(home: Placement, cores: int, members: int | None) -> Placement | None:
     """So many cores in place of `home`, if they can be had."""
     with _lock:
-        return Cores("cpu", tuple(range(cores)), home) if cores and _devices(cores) else None
+        is_possible = cores and _devices(cores)
+    return Cores("cpu", tuple(range(cores)), home=home, members=members) if is_possible else None
 
 
 @functools.cache
@@ -60,44 +59,26 @@ def _devices(cores: int) -> list[Any]:
             os.environ["PJRT_NPROC"] = before
 
 
-class Cores(Placement, builtin=True):
-    """`home` is where the user has the arrays, and gets the results. Data is viewed, not copied."""
-
-    home: Placement = Placement("cpu")
+class Cores(Apart, builtin=True):
+    """Data is viewed where it lies, and not copied."""
 
     @functools.cached_property
     def devices(self) -> list[Any]:
         return _devices(len(self.ids))
 
-    @property
-    def splits_batches(self) -> bool:
-        return False
-
     def put(self, tree: Tree) -> Tree:
         return _through_host(super().put, tree)
 
+    def put_whole(self, tree: Tree) -> Tree:
+        whole = self.devices[0] if len(self.ids) == 1 else NamedSharding(self.mesh, PartitionSpec())
+        return _through_host(lambda tree: jax.device_put(tree, whole), tree)
+
     def adopt(self, tree: Tree) -> Tree:
-        return self.put(tree)
+        return self.put_whole(tree)
 
     def local(self, tree: Tree) -> Tree:
-        return _through_host(self.home.put if self.home.ids else _to_default_device, tree)
-
-    def fetch(self, tree: Tree) -> Tree:
-        return jax.tree.map(np.asarray, tree)
-
-    def trace(self, function: Callable[..., Any], args: tuple[Any, ...], tuned: bool) -> tuple[Any, Tree]:
-        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
-        make = jax.make_jaxpr(
-            lambda *args: function(*args), axis_env=[(AXIS, len(self.ids))], return_shape=True
-        )
-        with tuned_for_cpu(tuned, threads=1):
-            return make(*shapes)
-
-    def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Jitted:
-        if len(self.ids) > 1:
-            whole, mesh = PartitionSpec(), self._sharding(AXIS).mesh
-            run = jax.shard_map(run, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-        return jit_program(run, traced, "cpu", 1, donates, threads=False)
+        put = self.home.put if self.home.ids else _to_default_device
+        return _through_host(lambda tree: put(self.fetch(tree)), tree)
 
 
 def _through_host(put: Callable[[Tree], Tree], tree: Tree) -> Tree:

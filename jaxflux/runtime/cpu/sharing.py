@@ -11,8 +11,7 @@ from ...arrays import Tree, count_rows, signature
 from ...descriptions import Description
 from ...kernels import stored
 from ..slicing import Sliced, Window, weighted_by
-
-AXIS = "batch"
+from ..spread import AXIS
 
 
 class Shared(Description, builtin=True):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ...arrays import Tree
 from ...kernels import take_rows
+from ...runtime.placement import Placement
 from ...runtime.slicing import Window, weighted_by
 
 
@@ -80,6 +81,10 @@ class Stack:
 
     def last(self, member: Any, epoch: Any) -> Tree:
         return self.final
+
+    def placed(self, placement: Placement) -> Stack:
+        stacked, final = placement.put_rows(self.stacked, 1), placement.put_rows(self.final)
+        return Stack(stacked, final, self.count, self.has_last)
 
 
 Batches = Rows | Stack

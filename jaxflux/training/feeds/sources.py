@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from ...arrays import Tree, aligned_empty, byte_size, checksum, signature
+from ...arrays import Tree, aligned_empty, byte_size, checksum, signature, snapshot
 from ...data.batches import Peekable
+from ...data.checks import pieces
 from ...data.loader import DataLoader, most_indices
 from ...runtime.placement import Placement
 from ...runtime.slicing import weighted_by
 from .batches import Batches, Rows, Stack
-from .streaming import prefetch, stack_alike
+from .streaming import prefetch, stack_alike, stack_size
 from .tape import Tape
 
 # Keeps batch numbers within int32.
@@ -28,7 +29,12 @@ _PREVIEW_BATCHES, _PREVIEW_BYTES = 512, 2**25
 
 
 class Reader(Protocol):
-    """What a kind of job makes of a batch."""
+    """What a kind of job makes of a batch. `names` is what it has learnt of the columns."""
+
+    names: Any
+
+    def learn_names(self, data: Any) -> Any:
+        """`data`, with any columns that have names in the order of those that are known."""
 
     def convert(self, batch: Any, rows: int | None = None) -> Tree:
         """The batch as arrays of the dtypes that training takes. A step takes so many `rows` of it."""
@@ -47,11 +53,34 @@ def read(reader: Reader, batch: Any, name: str, rows: int | None = None) -> Tree
 
 
 class Stretch(NamedTuple):
-    """The batches numbered from `first` up to `end`."""
+    """The batches numbered from `first` up to `end`.
+
+    Batches that don't stay on the device come with a way to make them again, from `size` bytes on the host.
+    """
 
     batches: Batches
     first: int
     end: int
+    make_again: Callable[[], Batches] | None = None
+    size: int = 0
+
+
+def made(make: Callable[[], Batches], first: int, end: int, source: Tree) -> Stretch:
+    return Stretch(make(), first, end, make, byte_size(source))
+
+
+def own_batches(
+    loader: DataLoader, reader: Reader, placement: Placement, rows: np.ndarray, room: int
+) -> tuple[Callable[[], Tree], Tree]:
+    """Reads this host's part of the batches with these `rows`. Gives a way to place them, and that part.
+
+    They form a stack with `room` for so many.
+    """
+    (count, size), own = rows.shape, placement.own_rows(rows.shape[1])
+    part = reader.convert(loader.take(rows[:, own].ravel()), loader.batch_size)
+    part = jax.tree.map(lambda a: np.asarray(a).reshape(count, -1, *a.shape[1:]), part)
+    part = part if room == count else snapshot(part, room)
+    return lambda: placement.put_rows(part, 1, own.start, size), part
 
 
 class Feed:
@@ -61,6 +90,8 @@ class Feed:
     # All the data, converted, where that is at hand: a list of batches, or one that stands for a `loader`'s.
     known: list[Tree] | None = None
     loader: DataLoader | None = None
+    # What converts a loader's rows, if those that are `known` are only ready to be checked.
+    convert: Callable[[Tree], Tree] | None = None
     # None where it isn't known.
     per_epoch: int | None = None
     # Whether a stretch may run on over the end of an epoch.
@@ -68,10 +99,32 @@ class Feed:
     tape: Tape | None = None
 
     @functools.cached_property
+    def is_iterator(self) -> bool:
+        """Whether the data can be read only once."""
+        return self.tape is not None
+
+    def most_batches(self, steps: float) -> int | None:
+        # One batch more shows whether the epoch ends with the steps, but an iterator would lose it.
+        return None if steps == math.inf else int(steps) + (not self.is_iterator)
+
+    def checksum(self) -> int:
+        """That of all the data which is `known`, converted."""
+        if self.loader is None or self.convert is None:
+            return checksum(self.known)
+        total, data = 0, self.loader.data
+        for place in range(len(jax.tree.leaves(self.example))):
+            for rows in pieces(max(jax.tree.leaves(data), key=np.size)):
+                piece = self.convert(jax.tree.map(lambda a, rows=rows: a[rows], data))
+                total = checksum(jax.tree.leaves(piece)[place], total)
+        return total
+
+    @functools.cached_property
     def opening(self) -> int:
         """A checksum of the epoch's first batch as it is stored, which tells this data from other data."""
         first, loader = self.preview()[0], self.loader
-        return checksum(first if loader is None else jax.tree.map(lambda a: a[: loader.batch_size], first))
+        if loader is not None:
+            first = jax.tree.map(lambda a: a[: loader.batch_size], loader.data if self.convert else first)
+        return checksum(self.convert(first) if self.convert else first)
 
     def preview(self) -> list[Tree]:
         """`known`, or else the first batches."""
@@ -135,9 +188,9 @@ class Shuffled(Resident):
             orders = aligned_empty((np.size(self.seed), most_indices(rounded_up(rows))), np.dtype(np.int32))
             for seed, own in zip(np.ravel(self.seed), orders):
                 self.loader.draw_orders(block, int(seed), own[: epochs * rows].reshape(epochs, rows))
-            placed = self.placement.put(orders)
             first = max(0, (epoch - block * size) * self.per_epoch + position)
-            return Stretch(dataclasses.replace(self.batches, orders=placed), first, epochs * self.per_epoch)  # type: ignore[call-arg]
+            put = lambda: dataclasses.replace(self.batches, orders=self.placement.put_whole(orders))  # type: ignore[call-arg]
+            return made(put, first, epochs * self.per_epoch, orders)
 
         drawn = (stretch(block) for block in blocks)
         return prefetch(drawn) if len(blocks) > 1 else drawn
@@ -154,7 +207,7 @@ class Mixed(Feed):
             group = groups.setdefault(shape := signature(batch), [])
             self.places.append((shape, len(group)))
             group.append(batch)
-        self.stacks = {shape: placement.put(stack(group)) for shape, group in groups.items()}
+        self.stacks = {shape: stack(group).placed(placement) for shape, group in groups.items()}
 
     def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
         for shape, alike in itertools.groupby(self.places[position:], key=lambda place: place[0]):
@@ -180,20 +233,34 @@ class Streamed(Feed):
             self.example = largest(self.preview())
 
     def preview(self) -> list[Tree]:
-        if isinstance(self.data, DataLoader):
-            return super().preview()
+        return super().preview() if self.loader else self.first_batches()
+
+    def first_batches(self) -> list[Tree]:
         count = min(_PREVIEW_BATCHES, 1 + _PREVIEW_BYTES // (1 + byte_size(self.example)))
+        if isinstance(self.data, DataLoader):
+            return list(itertools.islice(self.batches(0, 0), count))
         return [
             read(self.reader, batch, f"batch {number}") for number, batch in enumerate(self.data.peek(count))
         ]
 
     def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
-        # One batch more shows whether the epoch ends with the steps, but an iterator would lose it.
-        most = None if steps == math.inf else int(steps) + (self.tape is None)
-        stacks = stack_alike(itertools.islice(self._batches(epoch, position), most))
-        return prefetch(Stretch(self.placement.put(stack), 0, filled) for stack, filled in stacks)
+        if self.loader and self.placement.hosts.are_several:
+            return prefetch(self._own_stretches(self.loader, epoch, position))
+        stacks = stack_alike(itertools.islice(self.batches(epoch, position), self.most_batches(steps)))
+        return prefetch(
+            made(functools.partial(stack.placed, self.placement), 0, filled, stack)
+            for stack, filled in stacks
+        )
 
-    def _batches(self, epoch: int, position: int) -> Iterator[Tree]:
+    def _own_stretches(self, loader: DataLoader, epoch: int, position: int) -> Iterator[Stretch]:
+        size, full = stack_size(self.example), loader.rows // loader.batch_size
+        groups = [range(first, min(first + size, full)) for first in range(position, full, size)]
+        for numbers in filter(None, [*groups, range(max(position, full), len(loader))]):
+            room, rows = size if numbers.start < full else 1, loader.rows_in(numbers, epoch, self.seed)
+            put, part = own_batches(loader, self.reader, self.placement, rows, room)
+            yield made(lambda put=put, room=room: Stack(put(), None, room, False), 0, len(numbers), part)  # type: ignore[misc]
+
+    def batches(self, epoch: int, position: int, *, may_end_before: bool = False) -> Iterator[Tree]:
         if isinstance(self.data, DataLoader):
             yield from map(self.reader.convert, self.data.batches(epoch, self.seed, position))
             return
@@ -207,7 +274,7 @@ class Streamed(Feed):
             if number == 0 and self.tape is None:
                 self.opening = checksum(batch)
             yield batch
-        if (count := self.tape.count if self.tape else count) < position:
+        if (count := self.tape.count if self.tape else count) < position and not may_end_before:
             raise ValueError(
                 f"the run stopped after {position} batches of an epoch, but this data has only {count}. "
                 "To go on with other data, pass run.params in place of the run"

@@ -15,6 +15,10 @@ _STACK_BATCHES = 64
 _AHEAD = 2
 
 
+def stack_size(batch: Tree) -> int:
+    return min(_STACK_BATCHES, 1 + _STACK_BYTES // (1 + byte_size(batch)))
+
+
 def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
     """Neighbouring batches of one shape as a stack, and how many of its places they fill.
 
@@ -35,7 +39,7 @@ def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
             yield stack, filled
             stack = None
         if stack is None:
-            count = min(_STACK_BATCHES, 1 + _STACK_BYTES // (1 + byte_size(batch)))
+            count = stack_size(batch)
             stack = Stack(
                 jax.tree.map(lambda a, n=count: aligned_empty((n, *a.shape), a.dtype), batch),
                 None,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...data.batches import as_batch, check_not_empty
+from ...data.per_host import PerHost
 from ...results import Run
 
 _END = object()
@@ -34,6 +35,8 @@ class Tape:
     @staticmethod
     def or_else(data: Any, run: Run | None) -> Any:
         """The run's tape if `data` is its iterator, and otherwise `data`."""
+        if isinstance(data, PerHost):
+            return PerHost(Tape.or_else(data.data, run))
         tape = vars(run).get("_tape") if run else None
         return tape if tape is not None and tape._source is data else data
 

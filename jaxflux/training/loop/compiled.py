@@ -91,17 +91,21 @@ class Close(Description, builtin=True):
 
 
 class CloseFromHost(Description, builtin=True):
-    """Ends a row whose validation ran outside the loop. A run that has stopped early stands still."""
+    """Ends a row whose validation ran outside the loop. A run that has stopped early stands still.
+
+    It gives only the fields of the state that change, as a copy of the others would double the memory.
+    """
 
     close: Close
 
-    def __call__(self, given: tuple[TrainState, Record]) -> tuple[TrainState, Record]:
+    def __call__(self, given: tuple[TrainState, Record]) -> tuple[dict[str, Any], Record]:
         (state, scores), control = given, self.close.control
         closed, record = self.close(state, state.judged, scores)
+        changes = {name: new for name, old, new in zip(state._fields, state, closed) if new is not old}
         if not control.may_stop:
-            return closed, record
-        keep = lambda old, new: old if old is new else jnp.where(control.has_stopped(state.control), old, new)
-        return jax.tree.map(keep, state, closed), record
+            return changes, record
+        keep = lambda old, new: jnp.where(control.has_stopped(state.control), old, new)
+        return {name: jax.tree.map(keep, getattr(state, name), new) for name, new in changes.items()}, record
 
 
 def _with_fault(fault: Any, kind: int, arrays: list[Any]) -> Any:
