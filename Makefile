@@ -2,7 +2,7 @@
 PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench device-report
 
 demo: $(VENV)/.plain
 	$(VENV)/bin/python -m experiments
@@ -17,6 +17,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.peers $(ARGS)
+
+# It installs nothing, so that it runs without a network: in that environment if it exists, or else in yours.
+device-report:
+	$(or $(wildcard $(VENV)/bin/python),python3) -m benchmarks.device_report $(ARGS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

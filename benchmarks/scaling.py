@@ -1,8 +1,6 @@
-"""`python -m benchmarks.scaling` shows what each device holds and computes, as the devices grow in number.
+"""`python -m benchmarks.scaling` shows what each device holds and computes, as the devices grow in number."""
 
-The figures are the compiler's own, for the training loop. So they need no accelerator, and have no noise.
-"""
-
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +13,7 @@ import tyro
 
 import jaxflux as jf
 
+from .compiled import as_on_an_accelerator, largest_program, mlp
 from .measuring import in_new_process
 from .real_models import REAL
 from .report import markdown
@@ -33,39 +32,19 @@ def _training(model: Any, sample: tuple[int, ...], rows: int, batch_size: int, *
     return train
 
 
-def mlp(width: int, depth: int) -> jf.Chain:
-    return jf.Chain(*(jf.Dense(width, width, jf.relu) for _ in range(depth)), jf.Dense(width, 8))
-
-
 JOBS = {
-    "resnet20": _training(REAL["resnet20"].model, (32, 32, 3), 8192, 256),
+    "resnet20": _training(REAL["resnet20"].model, (32, 32, 3), 2048, 64),
     "mlp, much data": _training(mlp(256, 2), (256,), 2**18, 1024),
     "mlp, microbatch": _training(mlp(256, 2), (256,), 2**18, 4096, microbatch=1024),
     "wide mlp, shard_params": _training(mlp(1024, 16), (1024,), 4096, 256, shard_params=True),
-    "16 members": _training(mlp(256, 4), (256,), 512, 64, seeds=16),
+    "16 members": _training(mlp(512, 4), (512,), 512, 64, seeds=16),
 }
 
 
-def loop_figures(train: Callable[[], Any]) -> dict[str, float]:
-    """One device's bytes, and its arithmetic in a step, for the largest program that `train` compiles."""
-    client = jax.devices()[0].client
-    before = client.live_executables()
-    train()
-    new = [one for one in client.live_executables() if not any(one is old for old in before)]
-    loop = max(new, key=lambda one: one.cost_analysis().get("flops", 0))
-    memory = loop.get_compiled_memory_stats()
-    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return {
-        "bytes": memory.argument_size_in_bytes + fresh_outputs + memory.temp_size_in_bytes,
-        "flops": loop.cost_analysis()["flops"],
-    }
-
-
 def measure(jobs: tuple[str, ...], counts: tuple[int, ...]) -> list[dict[str, Any]]:
-    # One CPU would take our own kernels, whose arithmetic XLA can't count.
-    with jf.runtime.plan.planned(jf.runtime.plan.Plan(tuned=True)), jax.default_device(jax.devices()[0]):
+    with as_on_an_accelerator():
         return [
-            {"job": name, "devices": count} | loop_figures(lambda name=name, count=count: JOBS[name](count))  # type: ignore[misc]
+            {"job": name, "devices": count} | largest_program(functools.partial(JOBS[name], count))
             for name in jobs
             for count in counts
         ]

@@ -107,6 +107,8 @@ def _load(wanted: _Set, split: str, data_dir: PathLike | None) -> Dataset:
     root = roots[0] if data_dir else roots[-1]
     folder = root if idx.is_named(root.name, wanted.name) else root / wanted.name
     try:
+        if os.environ.get("JAXFLUX_OFFLINE"):
+            raise OSError("JAXFLUX_OFFLINE is set")
         catalogue.download(wanted.name, _FILES[split], folder)
         if data := _find(wanted, split, folder, passed_over):
             return data

@@ -16,6 +16,8 @@ from .cpu.lists import NanUnlessFinite, Update
 from .operation import Arrays, Operation
 
 _CHECKED_TOGETHER = 32
+# XLA may store what it sums, so for a larger array truth values, a quarter of the size, take its place.
+_MOST_SUMMED = 2**16
 
 
 def target_for_list(arrays: Sequence[jax.Array]) -> Target | None:
@@ -70,14 +72,19 @@ class _NanUnlessFinite(Operation):
         # XLA's time grows with the square of the number of sums, so arrays of one shape share theirs.
         alike = collections.defaultdict(list)
         for a in arrays:
-            alike[a.shape, a.dtype].append(a - a)
+            alike[a.shape, a.dtype].append(a - a if a.size <= _MOST_SUMMED else jnp.isfinite(a))
         groups = (
             group[i : i + _CHECKED_TOGETHER]
             for group in alike.values()
             for i in range(0, len(group), _CHECKED_TOGETHER)
         )
-        are_zero = [functools.reduce(operator.add, group).sum() == 0 for group in groups]
-        return [jnp.where(jnp.stack(are_zero).all(), jnp.float32(0), jnp.nan)]
+        are_finite = [
+            functools.reduce(operator.and_, group).all()
+            if group[0].dtype == bool
+            else functools.reduce(operator.add, group).sum() == 0
+            for group in groups
+        ]
+        return [jnp.where(jnp.stack(are_finite).all(), jnp.float32(0), jnp.nan)]
 
     def native(self, target: Target, *arrays: Any) -> Arrays:
         return [NanUnlessFinite.run(target, *arrays)]

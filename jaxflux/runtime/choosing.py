@@ -119,7 +119,7 @@ def _default_spec(shape: tuple[int, ...], mesh: Mesh) -> tuple[Any, ...]:
     """The entries of a `PartitionSpec` that splits the longest axis which all devices divide, if any."""
     even = [axis for axis, size in enumerate(shape) if size and size % mesh.size == 0]
     names = mesh.axis_names if len(mesh.axis_names) > 1 else mesh.axis_names[0]
-    return (*[None] * max(even, key=shape.__getitem__), names) if even else ()
+    return (*[None] * max(even[::-1], key=shape.__getitem__), names) if even else ()
 
 
 def gathered(data: Tree, placement: Placement) -> Tree:

@@ -45,6 +45,12 @@ _LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
 _SKIPPED, _LEVEL = "xla_disable_hlo_passes", "xla_backend_optimization_level"
 _SOUND = {_LIBRARY: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"}
 
+# Otherwise each CPU device gathers all split parameters at once, and holds all their gradients whole.
+_ONE_LAYER_AT_A_TIME = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    _SKIPPED: "cpu-all-reduce-combiner",
+}
+
 Run = Callable[[list[Any], list[Any]], list[Any]]
 
 
@@ -59,6 +65,11 @@ def jit_plainly(run: Run, platform: str, donates: bool = False) -> Jitted:
     """If it `donates`, the outputs of `run` may take over the memory of its second list of arrays."""
     jitted = jax.jit(run, donate_argnums=(1,) * donates)
     return Jitted(jitted, _not_the_users(_SOUND if platform == "cpu" else {}))
+
+
+def jit_with_split_parameters(run: Run, platform: str, donates: bool) -> Jitted:
+    jitted, options = jit_plainly(run, platform, donates)
+    return Jitted(jitted, options | _not_the_users(_ONE_LAYER_AT_A_TIME if platform == "cpu" else {}))
 
 
 def jit_program(

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from ..arrays import Tree, is_key, on_key_data
 from ..descriptions import Description
-from .compiler import Jitted, Run, jit_plainly
+from .compiler import Jitted, Run, jit_plainly, jit_with_split_parameters
 from .hosts import whole_on_host
 from .placement import Placement
 from .shares import joined, place, place_shares
@@ -157,7 +157,8 @@ class Spread(Placement, builtin=True):
         return super().trace(with_outputs_as_put, args, tuned)
 
     def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Jitted:
-        return jit_plainly(run, self.platform, donates)
+        jit = jit_with_split_parameters if tuned and self.splits else jit_plainly
+        return jit(run, self.platform, donates)
 
 
 class OverDevices(Description, builtin=True):
