@@ -159,12 +159,14 @@ class Passes:
 
 
 def test_a_divergence_of_streamed_data_calls_no_callback_again(in_place):
+    jumping = optax.sgd(lambda step: jax.numpy.where(step < 18, 1e-3, 1e30))
+
     def diverge(copying):
         data, seen = Passes(jf.DataLoader((X, Y), 12)), []
-        first = in_place(jf.Descent(1e-3), data=data, copying=copying)
+        first = in_place(jumping, data=data, copying=copying)
         options = {"plateau": jf.Plateau(0.99, 1), "callbacks": lambda run: seen.append(run.step)}
         with pytest.raises(jf.DivergenceError) as caught:
-            in_place(jf.Descent(0.5), start=first, data=data, epochs=99, copying=copying, **options)
+            in_place(jumping, start=first, data=data, epochs=99, copying=copying, **options)
         return caught.value.run, seen
 
     (run, seen), (expected, once) = diverge(False), diverge(True)
