@@ -289,7 +289,11 @@ def signature(tree: Tree) -> Signature:
 
 def checksum(tree: Tree, total: int = 0) -> int:
     """The CRC-32 of all values in a tree of arrays, after those whose checksum is `total`."""
-    for leaf in jax.tree.leaves(tree):
+    leaves = jax.tree.leaves(tree)
+    # From an accelerator, all transfers then overlap.
+    if leaves and not on_host(leaves[0]):
+        jax.copy_to_host_async(leaves)
+    for leaf in leaves:
         values = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf, order="C")
         total = zlib.crc32(values.reshape(-1).view(np.uint8), total)  # type: ignore[arg-type]
     return total
@@ -299,11 +303,13 @@ def is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def on_key_data(function: Any, array: Any) -> Any:
-    """`function(array)`, which for a random key works on its words, as NumPy can't hold one."""
-    if not is_key(array):
-        return function(array)
-    return jax.random.wrap_key_data(function(jax.random.key_data(array)), impl=jax.random.key_impl(array))
+def on_key_data(function: Any, tree: Tree) -> Tree:
+    """`function(tree)`, which gets each random key as its words, since NumPy can't hold one."""
+    new = function(jax.tree.map(lambda a: jax.random.key_data(a) if is_key(a) else a, tree))
+    as_before = lambda old, a: (
+        jax.random.wrap_key_data(a, impl=jax.random.key_impl(old)) if is_key(old) else a
+    )
+    return jax.tree.map(as_before, tree, new)
 
 
 def count_numbers(tree: Tree) -> int:

@@ -78,7 +78,7 @@ def jit_program(
     """`run`, which evaluates the program `traced`, with the settings that suit it."""
     jitted = jit_plainly(run, platform, donates).function
     if platform != "cpu":
-        is_cuda = platform == "gpu" and "cuda" in jax.devices()[0].client.platform_version.lower()
+        is_cuda = platform == "gpu" and "cuda" in jax.devices("gpu")[0].client.platform_version.lower()
         return Jitted(jitted, _not_the_users(_CUDA if is_cuda else {}))
     work = work_of(graph_of(traced))
     # At level 3, LLVM unrolls a short last axis whole, and then gathers along the one before it.

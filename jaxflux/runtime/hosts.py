@@ -19,8 +19,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..blocks import block
 
-# Most messages fit in so many bytes, and so need one exchange.
-_SHORT = 256
+# Most messages fit in so many bytes, and so need one exchange. The longest pass through the devices in pieces.
+_SHORT, _LONG = 256, 2**22
 _FAILED = "an error"
 # The name under which an exception notes whether the other hosts know of it, or can't be told.
 _TOLD = "_hosts_told"
@@ -100,7 +100,11 @@ class Hosts:
         try:
             received = self._gather(message, _SHORT)
             if (longest := 8 + max(int.from_bytes(one[:8]) for one in received)) > _SHORT:
-                received = self._gather(message, 1 << (longest - 1).bit_length())
+                size = min(_LONG, 1 << (longest - 1).bit_length())
+                pieces = [
+                    self._gather(message[start : start + size], size) for start in range(0, longest, size)
+                ]
+                received = [b"".join(parts) for parts in zip(*pieces)]
         except Exception as error:
             raise _told(HostError(f"another host can't be reached: {error}"), False) from error
         Hosts.are_cut_off = False

@@ -11,7 +11,6 @@ from ..arrays import Tree, on_key_data
 from ..descriptions import Description
 from ..kernels import tuned_for_cpu
 from .compiler import Jitted, Run, jit_plainly, jit_program
-from .hosts import whole_on_host
 from .placement import Placement
 from .shares import place
 from .spread import AXIS, Spread
@@ -48,10 +47,10 @@ class Apart(Spread, builtin=True):
 
     def local(self, tree: Tree) -> Tree:
         own = next(device for device in self.devices if device.process_index == jax.process_index())
-        return jax.tree.map(lambda a: on_key_data(lambda a: jax.device_put(self.fetch(a), own), a), tree)
+        return on_key_data(lambda tree: jax.device_put(self.fetch(tree), own), tree)
 
     def fetch(self, tree: Tree) -> Tree:
-        whole = jax.tree.map(whole_on_host, tree)
+        whole = super().fetch(tree)
         return whole if self.members is None else jax.tree.map(lambda a: a[: self.members], whole)
 
     def trace(self, function: Callable[..., Any], args: tuple[Any, ...], tuned: bool) -> tuple[Any, Tree]:

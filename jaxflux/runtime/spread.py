@@ -13,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ..arrays import Tree, is_key, on_key_data
 from ..descriptions import Description
 from .compiler import Jitted, Run, jit_plainly, jit_with_split_parameters
-from .hosts import whole_on_host
+from .hosts import is_split_over_hosts, whole_on_host
 from .placement import Placement
 from .shares import joined, place, place_shares
 
@@ -142,7 +142,10 @@ class Spread(Placement, builtin=True):
         return jax.tree.map(place, tree, self._shardings(tree, self._users_mesh))
 
     def fetch(self, tree: Tree) -> Tree:
-        return jax.tree.map(whole_on_host, tree)
+        if not any(map(is_split_over_hosts, jax.tree.leaves(tree))):
+            return jax.tree.map(np.asarray, tree)
+        with self.hosts.in_step("the results"):
+            return jax.tree.map(whole_on_host, tree)
 
     def mesh_in_use(self, *, by_user: bool = False) -> contextlib.AbstractContextManager[Any]:
         if jax.sharding.get_abstract_mesh().empty:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ...arrays import Tree, is_key
+from ...arrays import Tree, on_key_data
 from ..members import Apart
 from ..placement import Placement
 
@@ -83,8 +83,4 @@ class Cores(Apart, builtin=True):
 
 def _through_host(put: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """Clients can't hand each other arrays, but both can view NumPy's."""
-    placed = put(jax.tree.map(lambda a: np.asarray(jax.random.key_data(a) if is_key(a) else a), tree))
-    as_before = lambda a, old: (
-        jax.random.wrap_key_data(a, impl=jax.random.key_impl(old)) if is_key(old) else a
-    )
-    return jax.tree.map(as_before, placed, tree)
+    return on_key_data(lambda tree: put(jax.tree.map(np.asarray, tree)), tree)

@@ -91,8 +91,6 @@ def _open_own(data: Any, reader: Reader, placement: Placement, epochs: int | Non
 
 
 def _open_shared(data: Any, reader: Reader, placement: Placement, epochs: int | None, seed: Any) -> Feed:
-    if placement.hosts.are_several and is_one_batch(data) and (rows := _rows_if_mapped(data)):
-        data = DataLoader(data, rows)
     if is_plain(data, DataLoader):
         return _open_loader(data, reader, placement, seed)
     if is_one_batch(data):
@@ -125,13 +123,6 @@ def fits(data: Tree, placement: Placement) -> bool:
     ]
     size = lambda arrays: sum(4 * int(np.prod(array.shape)) for array in arrays)
     return size(arrays) <= placement.data_limit and size(filter(_is_mapped, arrays)) <= _MAPPED_LIMIT
-
-
-def _rows_if_mapped(batch: Tree) -> int | None:
-    """The rows of a batch of plain arrays of which some are on the disk."""
-    arrays = jax.tree.leaves(batch)
-    is_plain_batch = all(isinstance(array, np.ndarray) for array in arrays)
-    return signature(batch).rows if is_plain_batch and any(map(_is_mapped, arrays)) else None
 
 
 def _is_mapped(array: Any) -> bool:
