@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..blocks import block
 
-# Most messages fit in so many bytes, and so need one exchange. The longest pass through the devices in pieces.
+# Most messages fit in so many bytes, and so need one exchange. Long ones go in pieces.
 _SHORT, _LONG = 256, 2**22
 _FAILED = "an error"
 # The name under which an exception notes whether the other hosts know of it, or can't be told.

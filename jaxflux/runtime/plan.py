@@ -27,6 +27,8 @@ class Plan(NamedTuple):
     all_kernels: bool = False
     # Whether a short last batch is filled with rows of no weight, so that one compiled step serves all.
     fills: bool = False
+    # Whether each large weight is updated before the next one's gradient is computed.
+    one_gradient: bool = False
 
 
 class Workload(NamedTuple):

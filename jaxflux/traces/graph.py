@@ -1,5 +1,6 @@
 """A function's trace as one flat list of operations, with its inner calls written out."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -38,10 +39,17 @@ class Operation:
     outputs: list[Value]
     settings: dict[str, Any]
     scopes: tuple[str, ...]
+    # The settings of JAX under which it was traced.
+    context: Any = None
 
     @property
     def name(self) -> str:
         return self.primitive.name
+
+    def apply(self, operands: Sequence[Any]) -> list[Any]:
+        with self.context.manager if self.context else contextlib.nullcontext():
+            results = self.primitive.bind(*operands, **self.primitive.get_bind_params(self.settings))
+        return results if self.primitive.multiple_results else [results]
 
 
 class Graph(NamedTuple):
@@ -63,8 +71,7 @@ class Graph(NamedTuple):
         values = dict(zip(self.inputs, inputs))
         for operation in self.needed_for(self.outputs, empty_too=True):
             operands = [values.get(value, value.constant) for value in operation.inputs]
-            results = operation.primitive.bind(*operands, **operation.settings)
-            results = results if operation.primitive.multiple_results else [results]
+            results = operation.apply(operands)
             values.update(zip(operation.outputs, results))
             watch(operation, operands, results)
         return [values.get(value, value.constant) for value in self.outputs]
@@ -85,14 +92,21 @@ def plain_jaxpr(function: Callable[..., Any], *args: Tree) -> tuple[Any, Tree]:
         return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
 
 
-def graph_of(program: Any, scopes: tuple[str, ...] = (), every_branch: bool = False) -> Graph:
+def graph_of(
+    program: Any, scopes: tuple[str, ...] = (), every_branch: bool = False, calls: Sequence[str] = CALLS
+) -> Graph:
     inputs = [Value(variable.aval) for variable in getattr(program, "jaxpr", program).invars]
     operations: list[Operation] = []
-    return Graph(inputs, operations, _write_out(program, inputs, scopes, operations, every_branch))
+    return Graph(inputs, operations, _write_out(program, inputs, scopes, operations, every_branch, calls))
 
 
 def _write_out(
-    program: Any, inputs: list[Value], outer: tuple[str, ...], found: list[Operation], every_branch: bool
+    program: Any,
+    inputs: list[Value],
+    outer: tuple[str, ...],
+    found: list[Operation],
+    every_branch: bool,
+    calls: Sequence[str],
 ) -> list[Value]:
     jaxpr = getattr(program, "jaxpr", program)
     values = dict(zip(jaxpr.invars, inputs))
@@ -102,19 +116,21 @@ def _write_out(
     def add(
         primitive: Any, operands: list[Value], like: Sequence[Any], settings: dict[str, Any]
     ) -> list[Value]:
-        found.append(operation := Operation(primitive, operands, [], settings, scopes))
+        found.append(operation := Operation(primitive, operands, [], settings, scopes, equation.ctx))
         operation.outputs += [Value(one.aval, operation) for one in like]
         return operation.outputs
 
     for equation in jaxpr.eqns:
         name, settings, operands = equation.primitive.name, equation.params, list(map(read, equation.invars))
         scopes = (*outer, *scopes_of(equation))
-        if name in CALLS:
+        if name in calls:
             outputs = _write_out(
-                settings.get("jaxpr") or settings["call_jaxpr"], operands, scopes, found, every_branch
+                settings.get("jaxpr") or settings["call_jaxpr"], operands, scopes, found, every_branch, calls
             )
         elif name == "cond" and every_branch:
-            results = [_write_out(one, operands[1:], scopes, found, True) for one in settings["branches"]]
+            results = [
+                _write_out(one, operands[1:], scopes, found, True, calls) for one in settings["branches"]
+            ]
             outputs = [
                 add(jax.lax.select_n_p, [operands[0], *cases], [cases[0]], {})[0] for cases in zip(*results)
             ]

@@ -13,7 +13,7 @@ from ..runtime.members import by_members
 from ..runtime.placement import Placement
 from ..runtime.plan import Plan, Workload
 from ..runtime.slicing import Recomputed, Sliced, slice_sizes
-from .job import layout_for
+from .job import general_plan, layout_for
 from .objective import Separability, Supervised
 from .partition import Partition
 from .step import Gradient
@@ -67,7 +67,7 @@ def assemble(
         )
 
     if machine.plan is not None or not home.is_one_cpu:
-        plan, placement, sharing = arranged(machine.plan or Plan(tuned=True, packed=True, fills=True))
+        plan, placement, sharing = arranged(machine.plan or general_plan(home)._replace(fills=True))
     else:
         is_images = all(len(shape) > 3 for shape, _ in inputs().arrays)
         sizes = count_numbers(params.abstract()), batch.rows or 1, numbers_per_row(model, params, inputs())

@@ -11,14 +11,14 @@ from ..descriptions import Description
 from ..layers.calling import inlined
 from ..metrics.metric import by_name
 from ..runtime.members import by_members
-from ..runtime.plan import Plan, given_plan
+from ..runtime.plan import given_plan
 from ..runtime.slicing import Sliced, slice_sizes
 from ..traces.formulas import combine, formula_of
 from ..traces.graph import trace
 from ..traces.rows import is_mean_over_rows
 from .feeds import AnyBatch, open_feed
 from .general_validation import open_general_validation
-from .job import Job, layout_for
+from .job import Job, general_plan, layout_for
 from .least_squares import OfResiduals, check_job, is_least_squares
 from .objective import General, Objective, Step, evaluate_objective, inspect_objective
 from .options import Options, Start
@@ -49,7 +49,7 @@ def general_job(function: Objective, start: Start, data: Any, optimizer: Any, op
     objective = objective_with(options.recorded.functions, True)
     figures = inspect_objective(objective, parts, start.params, batch.abstract())
     # Nothing is known of an objective's rows, so its batches stay whole unless slices are asked for.
-    plan = (given_plan() or Plan(tuned=True, packed=True, members_in_turn=solves))._replace(cores=0)
+    plan = (given_plan() or general_plan(home)._replace(members_in_turn=solves))._replace(cores=0)
     layout = layout_for(plan, parts, at_any_rate(optimizer), shapes, home)
     gradient: Any = objective if solves else Gradient(objective, layout, figures)
     if options.microbatch is not None:

@@ -15,6 +15,7 @@ from ..layers.calling import compute_dtype
 from ..optimisers import AccumGrad
 from ..optimisers.base import is_elementwise
 from ..runtime.members import Members
+from ..runtime.ordering import OneGradientAtATime
 from ..runtime.packing import Packing
 from ..runtime.placement import Placement
 from ..runtime.plan import Plan
@@ -111,6 +112,12 @@ class Job:
         return params, np.asarray(self.start.seed, np.uint32), number, rates
 
 
+def general_plan(home: Placement) -> Plan:
+    """The shortcuts that suit any job there."""
+    # Devices that share a batch exchange their gradients, which is faster for many at once.
+    return Plan(tuned=True, packed=True, one_gradient=home.shares == 1 and not home.is_one_cpu)
+
+
 def layout_for(plan: Plan, partition: Partition, optimizer: Any, shapes: Signature, home: Placement) -> Any:
     """How the loop holds the parameters."""
     packs = plan.packed and is_elementwise(optimizer) and not home.splits_state
@@ -157,7 +164,7 @@ def _functions(
         if is_least_squares(optimizer)
         else Descend(gradient, optimizer, layout, GRAD_NORM in loop.record)
     )
-    step = over_devices(step, placement)
+    step = over_devices(OneGradientAtATime(step) if plan.one_gradient else step, placement)
     step = over_devices(Augmented(step, loop.augment), placement) if loop.augment.functions else step
     step = step if loop.ema is None else Averaged(step, loop.ema)
     close = Close(loop.control, optimizer if LEARNING_RATE in loop.record else None)
