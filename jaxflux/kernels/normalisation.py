@@ -44,6 +44,9 @@ def normalise(
     if target and axes == rows:
         y, mean, variance = _OverRows(target, eps, inside)(x, *vectors)
         return after(y), (mean, variance)
+    if axes == rows and given is None:
+        y, used = _over_rows(x, eps, vectors)
+        return activation(y), used
     used = given or _moments(x, axes)
     if target and is_within_rows:
         return after(of_one_row(target, _within_a_row(eps, inside), is_whole=True)(x, *vectors)[0]), used
@@ -54,6 +57,20 @@ def _moments(x: jax.Array, axes: tuple[int, ...]) -> Moments:
     # Two passes: `mean(x**2) - mean(x)**2` cancels to noise where the mean is large.
     mean = x.mean(axes)
     return mean, jnp.square(x - spread_over(mean, axes, x.shape)).mean(axes)
+
+
+def _over_rows(x: jax.Array, eps: float, affine: Arrays) -> tuple[jax.Array, Moments]:
+    """BatchNorm in training, written so that its gradient needs only two sums over the rows."""
+    rows = tuple(range(x.ndim - 1))
+    spread = lambda vector: spread_over(vector, rows, x.shape)
+    # Any fixed centre gives the same function. This one keeps the variance from cancelling to noise.
+    centre = jax.lax.stop_gradient(x.mean(rows))
+    centred = x - spread(centre)
+    rest = centred.mean(rows)
+    variance = jnp.maximum(jnp.square(centred).mean(rows) - rest**2, 0)
+    scale, bias = affine or (1, 0)
+    factor = jax.lax.rsqrt(variance + eps) * scale
+    return centred * spread(factor) + spread(bias - rest * factor), (centre + rest, variance)
 
 
 def _standardised(
@@ -87,9 +104,8 @@ class _OverRows(WithGradient):
         return [shapes[0], shapes[0][-1:], shapes[0][-1:]]
 
     def plain(self, *arrays: Any) -> Arrays:
-        x, *affine = arrays
-        used = _moments(x, axes := tuple(range(x.ndim - 1)))
-        return [self.activation(_standardised(x, axes, used, self.eps, affine)), *used]
+        y, used = _over_rows(arrays[0], self.eps, arrays[1:])
+        return [self.activation(y), *used]
 
     def native(self, target: Target, *arrays: Any) -> Arrays:
         x, *affine = arrays

@@ -3,13 +3,16 @@
 import re
 
 import jax
+import optax
 import pytest
+from training_kit import X, Y, assert_close, plain_loop
 
 import jaxflux as jf
 from benchmarks.frameworks.ours import arguments
 from benchmarks.real_models import REAL
-from jaxflux.runtime import choosing, programs
+from jaxflux.runtime import choosing, ordering, programs
 from jaxflux.runtime.placement import Placement
+from jaxflux.runtime.plan import Plan, planned
 
 
 class Lowered(Exception):
@@ -51,5 +54,24 @@ def test_a_real_model_has_xlas_own_operations_donates_its_state_and_never_calls_
         found = re.findall(r"stablehlo\.convolution.*", text)
         assert len(found) >= min(3, 2 * convolutions) and bool(found) == bool(convolutions)
         assert all("precision HIGHEST" in line for line in found)
+        assert name != "resnet18" or text.count("optimization_barrier") > 7
         header = re.search(r"func.func public @main\((.*?)\) ->", text)[1]
         assert len(re.findall(r"tf\.aliasing_output|jax\.buffer_donor", header)) == len(state)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.adam(0.01), optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1))]
+)
+def test_one_gradient_at_a_time_changes_no_result(optimizer, monkeypatch):
+    monkeypatch.setattr(ordering, "_LARGE", 1)
+    layers = (
+        jf.Conv((2,), 1, 4, bias=False),
+        jf.BatchNorm(4, jf.relu),
+        jf.flatten,
+        jf.Dense(8, 5, jf.tanh),
+        jf.Dense(5, 2),
+    )
+    model, loader = jf.Chain(*layers), jf.DataLoader((X[..., None], Y), 16)
+    with planned(Plan(tuned=False, one_gradient=True)):
+        run = jf.train(model, model.init(0), jf.mse, loader, optimizer)
+    assert_close(run.params, plain_loop(model, model.init(0), jf.mse, loader, optimizer)[0])
