@@ -16,6 +16,8 @@ import pytest
 import jaxflux as jf
 from jaxflux import kernels
 from jaxflux.cache import keys, store
+from jaxflux.runtime import programs
+from jaxflux.runtime.placement import Placement
 
 SCRIPT = """
 import json, os, jax, numpy as np, jaxflux as jf
@@ -188,3 +190,15 @@ def test_a_key_follows_the_code_the_versions_the_processor_and_the_settings(fold
     # Nor have files that changed under the running process.
     monkeypatch.setattr(keys, "_IMPORTED", 0)
     assert keys.key_of(1) is None
+
+
+def test_programs_that_read_other_arguments_in_the_same_way_are_told_apart(folder):
+    given = {"a": np.float32([1, 2]), "b": np.float32([10, 20])}
+    for name, expected in ("a", [1, 4]), ("b", [100, 400]):
+        squares = lambda params, name=name: params[name] ** 2
+        assert programs.program(squares, (given,), Placement("cpu"), False)(given).tolist() == expected
+    for model in jf.Dense(2, 1), jf.Chain(jf.Dense(2, 3), jf.Dense(3, 1)):
+        data = jf.DataLoader((np.ones((4, 2)), np.ones((4, 1))), 1)
+        assert jf.train(model, model.init(0), jf.mse, data, jf.Adam(), steps=3).history["step"].tolist() == [
+            3
+        ]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree, as_seed, count_rows, map_arrays, on_host, unmasked
+from ..arrays import Tree, as_seed, count_rows, is_key, map_arrays, on_host, unmasked
 from .dataset import has_names
 
 # Shuffled orders are drawn for as many epochs at once as fill this many indices.
@@ -78,8 +78,7 @@ class DataLoader:
     def batches(self, epoch: int, seed: int = 0, start: int = 0) -> Iterator[Tree]:
         """The batches of that epoch, as `train(..., seed=seed)` sees them, from batch number `start` on."""
         leaves, structure = jax.tree.flatten(self.data)
-        # NumPy picks rows in a fraction of the time that a call to JAX takes.
-        leaves = [np.asarray(leaf) if on_host(leaf) else leaf for leaf in leaves]
+        leaves = list(map(_quick_to_pick, leaves))
         order = self._order(epoch, seed) if self.shuffle else None
         for first in range(start * self.batch_size, len(self) * self.batch_size, self.batch_size):
             rows = slice(first, first + self.batch_size)
@@ -92,9 +91,7 @@ class DataLoader:
         return rows.reshape(len(numbers), -1)
 
     def take(self, rows: np.ndarray) -> Tree:
-        return jax.tree.map(
-            lambda leaf: _pick(np.asarray(leaf) if on_host(leaf) else leaf, slice(None), rows), self.data
-        )
+        return jax.tree.map(lambda leaf: _pick(_quick_to_pick(leaf), slice(None), rows), self.data)
 
     @property
     def epochs_in_block(self) -> int:
@@ -140,6 +137,11 @@ def most_indices(rows: int) -> int:
 
 
 _take = jax.jit(lambda array, rows: array[rows])
+
+
+def _quick_to_pick(array: Any) -> Any:
+    # NumPy picks rows in a fraction of the time that a call to JAX takes.
+    return np.asarray(array) if on_host(array) and not is_key(array) else array
 
 
 def _pick(array: Any, rows: slice, order: np.ndarray | None) -> Any:

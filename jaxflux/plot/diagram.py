@@ -15,6 +15,7 @@ from ..arrays import Tree
 from ..layers import Chain, Layer
 from ..layers.calling import output_example, placeholder
 from ..layers.nesting import as_layer, label
+from ..results import params_of
 from .canvas import axes_or_new, literal
 
 _POSITIVE, _NEGATIVE = "tab:red", "tab:blue"
@@ -42,7 +43,7 @@ def network(model: Any, params: Tree, example: Any = None, *, ax: Axes | None = 
     >>> [text.get_text() for text in ax.texts]
     ['Dense(2, 3, tanh)', 'Dense(3, 2)', 'softmax']
     """
-    stages = list(_stages(as_layer(model), params))
+    stages = list(_stages(as_layer(model), params_of(params)))
     if example is None:
         if not stages or (weight := _matrix(stages[0][1])) is None:
             raise ValueError("this model's input shape isn't known: pass a batch, network(model, params, x)")

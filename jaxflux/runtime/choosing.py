@@ -1,5 +1,7 @@
 """From `devices=`, `shard_params=` and where the user has put the arrays, to a placement."""
 
+import contextlib
+import contextvars
 import warnings
 from collections.abc import Callable, Generator
 from typing import Any
@@ -8,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ..arrays import Tree, on_key_data
+from ..arrays import Tree, is_untraced, on_key_data
 from ..blocks import block
 from ..kernels import default_platform
 from .hosts import whole_on_host
@@ -16,19 +18,40 @@ from .placement import Placement
 from .shares import is_spread
 from .spread import AXIS, Axis, Split, Spread
 
+_users_mesh = contextvars.ContextVar[Mesh | None]("users_mesh", default=None)
+
 
 @block
 def working_on(devices: Any, params: Tree, data: Tree, shard_params: bool = False) -> Generator[Placement]:
     """The placement for a call. If its block raises on one host, it does on all."""
     placement = choose(devices, params, data, shard_params)
-    with placement.mesh_in_use(), placement.hosts.together():
-        yield placement
+    if (users := _mesh_that_is_set()) is None:
+        with placement.hosts.together():
+            yield placement
+        return
+    earlier = _users_mesh.set(users)
+    try:
+        with jax.set_mesh(placement.mesh_for(users)), placement.hosts.together():
+            yield placement
+    finally:
+        _users_mesh.reset(earlier)
+
+
+def under_the_users_mesh() -> contextlib.AbstractContextManager[Any]:
+    """A block for the user's own code, within `working_on`."""
+    return contextlib.nullcontext() if (users := _users_mesh.get()) is None else jax.set_mesh(users)
+
+
+def _mesh_that_is_set() -> Mesh | None:
+    return None if jax.sharding.get_abstract_mesh().empty or not is_untraced() else jax.sharding.get_mesh()
 
 
 def choose(devices: Any, params: Tree, data: Tree = None, shard_params: bool = False) -> Placement:
     """The given devices, or else those of a sharded array, or else the one that an array was put on."""
     placed = [a for a in jax.tree.leaves((params, data)) if isinstance(a, jax.Array) and a.committed]
     meshes = [_mesh_of(array) for array in placed if is_spread(array)]
+    if (is_set := _mesh_that_is_set()) and is_set.size > 1 and (devices is not None or not placed):
+        meshes.append(is_set)
     if devices is not None:
         listed = _listed(devices)
     elif meshes or shard_params:
@@ -46,14 +69,23 @@ def choose(devices: Any, params: Tree, data: Tree = None, shard_params: bool = F
         return Placement(listed[0].platform, (listed[0].id,))
     is_on_these = lambda mesh: isinstance(mesh, Mesh) and set(mesh.devices.flat) == set(listed)
     users = next(filter(is_on_these, meshes), None)
-    mesh = users or next(filter(is_on_these, [jax.sharding.get_mesh(), devices]), None)
+    mesh = users or next(filter(is_on_these, [devices]), None)
     if mesh is None:
         mesh = Mesh(np.array(sorted(listed, key=lambda device: device.process_index)), (AXIS,))
     axes = map(
-        Axis, mesh.axis_names, mesh.axis_sizes, (kind == AxisType.Explicit for kind in mesh.axis_types)
+        Axis,
+        mesh.axis_names,
+        mesh.axis_sizes,
+        (kind == AxisType.Explicit and mesh is users for kind in mesh.axis_types),
     )
     ids = tuple(device.id for device in mesh.devices.flat)
-    splits = _splits(params, mesh, shard_params)
+    elsewhere = [a for a in jax.tree.leaves(params) if _is_split(a) and not is_on_these(a.sharding.mesh)]
+    if elsewhere and devices is None:
+        raise ValueError(
+            f"some parameters are sharded on {elsewhere[0].sharding.mesh}, but others on {mesh}: use one mesh"
+        )
+    # What was too large for one device still is.
+    splits = _splits(params, mesh, shard_params := shard_params or bool(elsewhere))
     return Spread(listed[0].platform, ids, tuple(axes), splits, shard_params or users is not None)
 
 
@@ -75,6 +107,10 @@ def _mesh_of(array: jax.Array) -> Mesh:
     if not isinstance(sharding := array.sharding, NamedSharding):
         raise TypeError(f"a sharded array needs a jax.sharding.NamedSharding, but one has {sharding}")
     return sharding.mesh  # type: ignore[return-value]
+
+
+def _is_split(array: Any) -> bool:
+    return is_spread(array) and not array.is_fully_replicated
 
 
 def _splits(params: Tree, mesh: Mesh, shard_params: bool) -> tuple[Split, ...]:

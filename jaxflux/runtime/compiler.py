@@ -63,7 +63,8 @@ class Jitted(NamedTuple):
 
 def jit_plainly(run: Run, platform: str, donates: bool = False) -> Jitted:
     """If it `donates`, the outputs of `run` may take over the memory of its second list of arrays."""
-    jitted = jax.jit(run, donate_argnums=(1,) * donates)
+    # A program is known on the disk by its text, which must therefore show which arguments it reads.
+    jitted = jax.jit(run, donate_argnums=(1,) * donates, keep_unused=True)
     return Jitted(jitted, _not_the_users(_SOUND if platform == "cpu" else {}))
 
 

@@ -38,7 +38,8 @@ def compile_or_load(
     targets = set(re.findall(r"custom_call @([\w.$]+)", text or ""))
     # A callback is called by its address in this process.
     is_lasting = text is not None and not any("callback" in target.lower() for target in targets)
-    key = key_of(text, options, about_devices(placement)) if is_lasting else None
+    types = [len(part) for part in args], str(traced.in_avals), str(traced.out_avals)
+    key = key_of(text, types, options, about_devices(placement)) if is_lasting else None
     if (compiled := _load(key, placement)) is None:
         compiled = compile_with(lowered, options, placement.platform)
         _save(key, compiled)

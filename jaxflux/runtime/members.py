@@ -12,7 +12,7 @@ from ..descriptions import Description
 from ..kernels import tuned_for_cpu
 from .compiler import Jitted, Run, jit_plainly, jit_program
 from .placement import Placement
-from .shares import place
+from .shares import is_spread, place
 from .spread import AXIS, Spread
 
 
@@ -61,7 +61,13 @@ class Apart(Spread, builtin=True):
             lambda *args: function(*args), axis_env=[(AXIS, len(self.ids))], return_shape=True
         )
         with tuned_for_cpu(tuned and self.platform == "cpu", threads=1):
-            return make(first, *others)
+            traced, shapes = make(first, *others)
+        if any(map(is_spread, traced.consts)):
+            raise ValueError(
+                "the model or the objective captures a sharded array, but here each device works by itself: "
+                "capture jax.device_get(array) in its place"
+            )
+        return traced, shapes
 
     def compile(self, run: Run, traced: Any, tuned: bool, donates: bool) -> Jitted:
         if len(self.ids) > 1:
@@ -77,9 +83,7 @@ def for_members(home: Placement, members: int) -> Placement:
     """`home`, with all the data on each device if there are enough members to give each its own."""
     if not isinstance(home, Spread) or home.stay_spread or members < len(home.ids):
         return home
-    return (
-        Spread(home.platform, home.ids, splits_rows=False) if jax.sharding.get_abstract_mesh().empty else home
-    )
+    return Spread(home.platform, home.ids, splits_rows=False)
 
 
 def by_members(home: Placement, members: int | None) -> Placement:

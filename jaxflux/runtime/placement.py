@@ -1,6 +1,5 @@
 """Where a job runs. This class is one device; spread.py and members.py have those of several."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -102,9 +101,9 @@ class Placement(Description, builtin=True):
         """What a program gave, as NumPy arrays."""
         return jax.tree.map(np.asarray, tree)
 
-    def mesh_in_use(self, *, by_user: bool = False) -> contextlib.AbstractContextManager[Any]:
-        """A block in which any mesh that the user has set suits our programs, or again the user's code."""
-        return contextlib.nullcontext()
+    def mesh_for(self, users: Any) -> Any:
+        """The mesh to work under, if any, in place of one that the user has set."""
+        return users if set(users.devices.flat) == set(self.devices_used) else None
 
     def trace(self, function: Callable[..., Any], args: tuple[Any, ...], tuned: bool) -> tuple[Any, Tree]:
         """The trace of `function`, and the shapes of its outputs."""

@@ -54,7 +54,13 @@ def place_shares(
     array: Any, sharding: NamedSharding, axis: int, starts: Sequence[int], counts: Sequence[int], room: int
 ) -> Any:
     """Each device gets `room` rows along `axis`: so many as it `counts` from its start, and then zeros."""
-    array = np.asarray(array)
+    placed = on_key_data(lambda a: _with_room(np.asarray(a), sharding, axis, starts, counts, room), array)
+    return placed if min(counts) == room else Shares(placed, tuple(counts))
+
+
+def _with_room(
+    array: np.ndarray, sharding: Any, axis: int, starts: Sequence[int], counts: Sequence[int], room: int
+) -> jax.Array:
     shape = lambda rows: (*array.shape[:axis], rows, *array.shape[axis + 1 :])
 
     def share(index: Any) -> np.ndarray:
@@ -63,8 +69,7 @@ def place_shares(
         own.swapaxes(0, axis)[: len(rows)], own.swapaxes(0, axis)[len(rows) :] = rows, 0
         return own
 
-    placed = jax.make_array_from_callback(shape(room * len(counts)), sharding, share)
-    return placed if min(counts) == room else Shares(placed, tuple(counts))
+    return jax.make_array_from_callback(shape(room * len(counts)), sharding, share)
 
 
 def set_aside(tree: Tree) -> Callable[[], Tree]:

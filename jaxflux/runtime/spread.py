@@ -1,6 +1,5 @@
 """One program on several devices: XLA splits its work by how the rows and the parameters are sharded."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from ..arrays import Tree, is_key, on_key_data
+from ..arrays import Tree, on_key_data
 from ..descriptions import Description
 from .compiler import Jitted, Run, jit_plainly, jit_with_split_parameters
 from .hosts import is_split_over_hosts, whole_on_host
@@ -101,7 +100,7 @@ class Spread(Placement, builtin=True):
 
     def put_rows(self, tree: Tree, axis: int = 0, first: int = 0, total: int | None = None) -> Tree:
         def put(array: Any) -> Any:
-            if self.shares == 1 or array.ndim <= axis or not array.size or is_key(array):
+            if self.shares == 1 or array.ndim <= axis or not array.size:
                 return self.put_whole(array)
             room = math.ceil((rows := total or array.shape[axis]) / self.shares)
             starts = range(0, room * self.shares, room)
@@ -147,10 +146,8 @@ class Spread(Placement, builtin=True):
         with self.hosts.in_step("the results"):
             return jax.tree.map(whole_on_host, tree)
 
-    def mesh_in_use(self, *, by_user: bool = False) -> contextlib.AbstractContextManager[Any]:
-        if jax.sharding.get_abstract_mesh().empty:
-            return contextlib.nullcontext()
-        return jax.set_mesh(self._users_mesh if by_user else self.mesh)
+    def mesh_for(self, users: Any) -> Any:
+        return super().mesh_for(users) and self.mesh
 
     def trace(self, function: Callable[..., Any], args: tuple[Any, ...], tuned: bool) -> tuple[Any, Tree]:
         def with_outputs_as_put(*args: Any) -> Tree:

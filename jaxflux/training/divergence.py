@@ -95,5 +95,9 @@ def _first_fault(graph: Graph, inputs: list[Any]) -> tuple[Operation, str] | Non
             if "NaN" not in first and holds(results) and not holds(operands):
                 first.setdefault(value, operation)
 
+    for operation in graph.operations:
+        # By itself, such an operation refuses rows that the devices don't divide.
+        if operation.name == "sharding_constraint":
+            operation.primitive, operation.settings = jax.lax.copy_p, {}
     graph.run(inputs, watch)
     return next(((first[value], value) for value in ("NaN", "infinity") if value in first), None)

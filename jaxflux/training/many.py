@@ -16,7 +16,7 @@ from ..descriptions import Description
 from ..layers import Layer
 from ..layers.nesting import as_layer
 from ..results import DivergenceError, Run, names_in, params_of
-from ..runtime.choosing import gathered, working_on
+from ..runtime.choosing import gathered, under_the_users_mesh, working_on
 from ..runtime.members import for_members
 from ..trees import f64
 from .api import as_parameters, at_home, minimize, train
@@ -216,11 +216,15 @@ def _run(
             raise
         try:
             runner.train()
-            runs = zip(_separate(runner), members)
-            return Runs(model, [again(*member) if run.diverged else run for run, member in runs], shown_rates)
+            with under_the_users_mesh():
+                runs = [
+                    again(*member) if run.diverged else run for run, member in zip(_separate(runner), members)
+                ]
+            return Runs(model, runs, shown_rates)
         except BaseException as error:
             if hasattr(error, "run") or not home.hosts.are_several:
-                attach(error, Runs(model, _separate(runner), shown_rates))
+                with under_the_users_mesh():
+                    attach(error, Runs(model, _separate(runner), shown_rates))
             raise
 
 

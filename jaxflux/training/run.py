@@ -11,6 +11,7 @@ import numpy as np
 
 from ..arrays import Tree
 from ..results import STOP, DivergenceError, Run
+from ..runtime.choosing import under_the_users_mesh
 from ..runtime.hosts import can_still_meet
 from .callbacks import Callbacks
 from .checkpoints import Checkpoint
@@ -324,7 +325,7 @@ class Runner:
         run, stops = None, False
         for callback in callbacks:
             run = run or self.current_run()
-            with self.job.home.mesh_in_use(by_user=True):
+            with under_the_users_mesh():
                 answer = callback(run)
             stops |= answer is STOP
             if isinstance(answer, Mapping):

@@ -78,8 +78,8 @@ def own_batches(
     """
     (count, size), own = rows.shape, placement.own_rows(rows.shape[1])
     part = reader.convert(loader.take(rows[:, own].ravel()), loader.batch_size)
-    part = jax.tree.map(lambda a: np.asarray(a).reshape(count, -1, *a.shape[1:]), part)
-    part = part if room == count else snapshot(part, room)
+    part = jax.tree.map(lambda a: a.reshape(count, -1, *a.shape[1:]), part)
+    part = part if room == count else snapshot(jax.tree.map(np.asarray, part), room)
     return lambda: placement.put_rows(part, 1, own.start, size), part
 
 

@@ -133,3 +133,31 @@ def test_a_divergence_of_split_parameters_that_are_overwritten(monkeypatch):
 def test_parameters_that_cannot_be_split_are_named():
     with pytest.warns(UserWarning, match=r"5 devices divide no axis of arrays such as \(6, 48\)"):
         job(model=MLP, epochs=0, devices=5, shard_params=True)
+
+
+def test_a_mesh_that_is_set_says_where_to_train_and_the_run_works_under_it():
+    expected = on_one_device(model=MLP)
+    params = jax.device_get(MLP.init(0))
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",), devices=jax.devices()[:4])):
+        run = job(start=params, model=MLP)
+        assert len(run.params[0]["weight"].devices()) == 4
+        outputs = MLP(run.params, ROWS), jf.predict(MLP, run, ROWS, devices=1)
+        [member] = jf.train_many(MLP, jf.mse, (ROWS, ROWS[:, :2]), jf.Descent(), params=params)
+    assert_close(outputs, (MLP(expected.params, ROWS),) * 2)
+    assert_agree(member, jf.train(MLP, params, jf.mse, (ROWS, ROWS[:, :2]), jf.Descent()))
+
+
+def test_split_parameters_stay_split_on_other_devices_and_random_keys_may_be_data():
+    keys, start = jax.random.split(jax.random.key(0), 11), jnp.arange(8.0)
+    objective = lambda p, keys, _: jnp.mean((p.sum() - jax.vmap(jax.random.normal)(keys)) ** 2)
+    fit = lambda start, **more: jf.minimize(
+        objective, start, jf.Descent(0.01), jf.DataLoader(keys, 5), **more
+    )
+    run = fit(fit(start, shard_params=True), devices=4)
+    assert share_of(run.params) == 1 / 4
+    assert_agree(run, fit(start, epochs=2))
+
+
+def test_debug_nans_finds_the_operation_in_a_batch_that_the_devices_do_not_divide():
+    with jax.debug_nans(True), pytest.raises(jf.DivergenceError, match="NaN came from sqrt"):
+        jf.minimize(lambda p, x, _: jnp.sqrt(x * p).mean(), 1.0, jf.Descent(), ROWS, devices=4)
