@@ -246,6 +246,11 @@ def on_host(array: Any) -> bool:
     return not isinstance(array, jax.Array) or all(device.platform == "cpu" for device in array.devices())
 
 
+def moved_to(device: Any, tree: Tree) -> Tree:
+    # Given the device itself, JAX would leave the mesh of a sharded array in its type.
+    return jax.device_put(tree, jax.sharding.make_single_device_sharding(device))
+
+
 def count_rows(data: Tree) -> int:
     """The length of the first axis, which all arrays in `data` must share."""
     shapes = [array.shape for array in jax.tree.leaves(data)]

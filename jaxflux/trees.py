@@ -14,6 +14,7 @@ from .arrays import (
     check_integers_fit,
     check_precision,
     is_float,
+    moved_to,
     snapshot,
     to_dtype,
     unmasked,
@@ -98,7 +99,7 @@ def _move(tree: Tree, platform: str) -> Tree:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
             check_integers_fit(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
         leaf = to_dtype(unmasked(leaf), None, True) if is_float(leaf) else unmasked(leaf)
-        return jax.device_put(snapshot(leaf), device)
+        return moved_to(device, snapshot(leaf))
 
     return jax.tree.map(move, tree)
 

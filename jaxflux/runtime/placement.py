@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arrays import Tree
+from ..arrays import Tree, moved_to
 from ..descriptions import Description
 from ..kernels import tuned_for_cpu
 from .compiler import Jitted, Run, jit_plainly, jit_program
@@ -71,7 +71,7 @@ class Placement(Description, builtin=True):
     def put_whole(self, tree: Tree) -> Tree:
         """`tree` with a whole copy on each device."""
         if self.ids:
-            return jax.device_put(tree, self.devices[0])
+            return moved_to(self.devices[0], tree)
         return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
 
     def own_rows(self, total: int, room: int | None = None) -> slice:
