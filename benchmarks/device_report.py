@@ -46,7 +46,7 @@ def commands(device: str, folder: Path) -> dict[str, list[Any]]:
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow"]
     # A TPU belongs to one process at a time.
     pytest += (
-        ["-n", "auto", "--maxprocesses", 8] if device != "tpu" and importlib.util.find_spec("xdist") else []
+        ["-n", "auto", "--maxprocesses", "8"] if device != "tpu" and importlib.util.find_spec("xdist") else []
     )
     peers = ["--frameworks", "jaxflux", *(name for name in _PEERS if importlib.util.find_spec(_PEERS[name]))]
     peers += ["--parts", "warm", "--device", device]

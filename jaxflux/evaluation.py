@@ -10,10 +10,10 @@ import numpy as np
 
 from .arrays import Signature, Tree, count_numbers, signature
 from .data.batches import Peekable, is_at_hand, whole_batches
-from .data.checks import check_own_rows
+from .data.checks import check_own_rows, require_same_parameters
 from .data.naming import names_of
 from .data.pairs import Pairs
-from .data.per_host import same_on_all_hosts
+from .data.per_host import devices_for, same_on_all_hosts
 from .layers import Layer
 from .layers.nesting import as_layer
 from .losses.traits import LOGIT, LossTraits, traits_of
@@ -48,7 +48,10 @@ def evaluate(model: Any, params: Tree, data: Any, metrics: Any, *, devices: Any 
     """
     model, run = as_one(model, params)
     model, params, functions = as_layer(model), as_arrays(params_of(run)), by_name(metrics)
-    with working_on(devices, params, data if is_at_hand(data) else None) as placement:
+    with working_on(
+        devices_for(devices, params, data), params, data if is_at_hand(data) else None
+    ) as placement:
+        require_same_parameters(params, placement)
         params = placement.put(params) if placement.ids else params
         reader = Pairs(model, params, names=names_in(run) or names_of(model, (None, None)))
         return _figures(reader, whole_batches(same_on_all_hosts(data, placement)), functions, placement)

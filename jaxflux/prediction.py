@@ -11,7 +11,7 @@ import numpy as np
 from .arrays import Tree, as_array, check_count, check_precision, map_arrays, on_host, signature, wide_dtype
 from .columns.records import Names
 from .data.batches import Peekable, has_targets, is_loader, is_one_batch, is_plain, readings_of, whole_batches
-from .data.checks import require_same_rows
+from .data.checks import require_same_parameters, require_same_rows
 from .data.loader import DataLoader
 from .data.per_host import PerHost, for_placement, from_each_host
 from .descriptions import Description, is_builtin
@@ -72,6 +72,7 @@ def predict(model: Any, params: Tree, x: Any, *, batch_size: int | None = None, 
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     with working_on(devices, params, x if is_one_batch(x) or is_plain(x, DataLoader) else None) as placement:
+        require_same_parameters(params, placement)
         params = placement.put(as_arrays(params)) if placement.ids else params
         compute = functools.partial(_for_arrays, model, params, placement, batch_size)
         if isinstance(x := for_placement(x, placement), PerHost):
@@ -237,7 +238,7 @@ def predictions(
         )
 
     def started(infer: Any, x: Any) -> Any:
-        with placement.hosts.in_step("a prediction"):
+        with placement.hosts.in_step("a prediction", getattr(infer, "checksum", 0)):
             y = infer(params, x)
             return placement.fetch(y) if placement.hosts.are_several else y
 

@@ -15,11 +15,13 @@ from .arrays import (
     check_precision,
     is_float,
     moved_to,
+    on_key_data,
     snapshot,
     to_dtype,
     unmasked,
     wide_dtype,
 )
+from .runtime.hosts import hosts_of, is_split_over_hosts, whole_on_host
 
 __all__ = ["bf16", "cpu", "destructure", "f16", "f32", "f64", "gpu", "tpu", "trainable"]
 
@@ -92,8 +94,16 @@ def _move(tree: Tree, platform: str) -> Tree:
             f"If this machine has one, install jaxflux with its [{extra}] extra."
         ) from None
     check_precision(tree)
+    if (hosts := hosts_of([a for a in jax.tree.leaves(tree) if is_split_over_hosts(a)])).are_several:
+        hosts.exchange("gathering arrays")
 
     def move(leaf: Any) -> Any:
+        if (
+            isinstance(leaf, jax.Array)
+            and not isinstance(leaf, jax.core.Tracer)
+            and not leaf.is_fully_addressable
+        ):
+            return on_key_data(lambda array: moved_to(device, whole_on_host(array)), leaf)
         if not _is_numeric(leaf):
             return leaf
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":

@@ -1,5 +1,6 @@
 """Checks on the values of data, made on the host before any step."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..kernels import all_finite
 from ..layers.padded import aligned
 from ..losses.ctc import are_labels, frames_needed
 from ..losses.traits import CLASSES, SEQUENCES, LossTraits
+from ..runtime.hosts import is_split_over_hosts
 from ..runtime.placement import Placement
 
 # Big arrays are read in pieces of this many numbers, so that a check allocates next to nothing.
@@ -33,9 +35,18 @@ def check_own_rows(check: Callable[[Tree, str], None], batch: Tree, name: str, p
     if placement.hosts.are_several:
         require_same_rows(batch, name, placement)
         own = placement.own_rows(count_rows(batch))
-        batch = jax.tree.map(lambda a: a[own], batch)
-        name = f"{name} (counted from row {own.start})" if own.start else name
+        with contextlib.suppress(ValueError):
+            check(jax.tree.map(lambda a: a[own], batch), name)
+            return
+    # On several hosts this names the bad row by its number among all.
     check(batch, name)
+
+
+def require_same_parameters(params: Tree, placement: Placement) -> None:
+    if placement.hosts.are_several:
+        at_hand = [array for array in jax.tree.leaves(params) if not is_split_over_hosts(array)]
+        remedy = "Give model.init the same seed on each, or load the same file"
+        placement.hosts.require_same("their parameters", checksum(at_hand), remedy)
 
 
 def require_same_rows(batch: Tree, name: str, placement: Placement) -> None:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..runtime.choosing import gathered
-from ..runtime.hosts import Hosts
+from ..runtime.hosts import Hosts, hosts_of
 from ..runtime.placement import Placement
 from .batches import as_batch, is_at_hand, is_one_batch, is_plain, repeatable
 from .loader import DataLoader
@@ -18,19 +18,33 @@ class PerHost:
     def __init__(self, data: Any) -> None:
         self.data = data
 
+    @property
+    def batches(self) -> Any:
+        """The data as something that gives batches, of which arrays without rows have none."""
+        if not is_one_batch(self.data):
+            return self.data
+        is_empty = all(getattr(array, "shape", ())[:1] == (0,) for array in jax.tree.leaves(self.data))
+        return [] if is_empty else [self.data]
+
 
 def per_host(data: Any) -> Any:
     """Says that `data` is this host's own part, as a Grain pipeline that is sharded by process gives it.
 
     `data` is anything that `train`, `validation=`, `evaluate` or `predict` takes. A step trains on one batch
     of each host together. Hosts may have unequal amounts: one that has run out adds no rows to the epoch's
-    last steps. With a single process, this is `data` itself.
+    last steps. `devices` are by default those of all hosts. With a single process, this is `data` itself.
 
     >>> batches = [([[1.0]], [[2.0]])]
     >>> jf.per_host(batches) is batches
     True
     """
     return data if jax.process_count() == 1 or isinstance(data, PerHost) else PerHost(data)
+
+
+def devices_for(devices: Any, params: Any, *data: Any) -> Any:
+    """`devices`, which for data that is per host are by default those of all hosts."""
+    is_per_host = devices is None and any(isinstance(one, PerHost) for one in data)
+    return "all" if is_per_host and not hosts_of(params).are_several else devices
 
 
 def for_placement(data: Any, placement: Placement) -> Any:
@@ -50,8 +64,7 @@ class FromAllHosts:
     """Each host's batches, for every host. All must go through it together."""
 
     def __init__(self, data: PerHost, hosts: Hosts) -> None:
-        own = [data.data] if is_one_batch(data.data) else data.data
-        self._own, self._hosts = repeatable(own), hosts
+        self._own, self._hosts = repeatable(data.batches), hosts
 
     def __iter__(self) -> Iterator[Any]:
         if is_plain(own := self._own, DataLoader):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,11 +31,14 @@ class Stored(NamedTuple):
 
 def compile_or_load(
     jitted: Jitted, traced: Any, args: tuple[Any, ...], placement: Placement
-) -> tuple[Any, Stored | None]:
-    """The executable, with its place in the cache if it can be loaded from there without a trace."""
+) -> tuple[Any, Stored | None, int]:
+    """The executable, its place in the cache if it loads without a trace, and a checksum for hosts."""
     lowered, options = jitted.function.lower(*args), jitted.options
-    may_store = not (placement.hosts.are_several or any(_arrays_inside(traced)))
-    text = lowered.as_text() if may_store and key_of() else None
+    if placement.hosts.are_several:
+        # Each process has its own addresses for its callbacks.
+        lines = (line for line in lowered.as_text().splitlines() if "callback" not in line)
+        return compile_with(lowered, options, placement.platform), None, zlib.crc32("".join(lines).encode())
+    text = lowered.as_text() if key_of() and not any(_arrays_inside(traced)) else None
     targets = set(re.findall(r"custom_call @([\w.$]+)", text or ""))
     # A callback is called by its address in this process.
     is_lasting = text is not None and not any("callback" in target.lower() for target in targets)
@@ -44,7 +48,7 @@ def compile_or_load(
         compiled = compile_with(lowered, options, placement.platform)
         _save(key, compiled)
     ours = tuple(sorted(target for target in targets if target.startswith("jaxflux_")))
-    return compiled, Stored(key, ours) if key and targets <= {*ours, *_XLAS_OWN} else None
+    return compiled, Stored(key, ours) if key and targets <= {*ours, *_XLAS_OWN} else None, 0
 
 
 def load_stored(stored: Stored, placement: Placement) -> Any:

@@ -35,6 +35,8 @@ class Hosts:
 
     # Whether the last attempt to work together has failed. JAX would then wait for the others at exit.
     are_cut_off = False
+    # Those that last met with all processes of the job present.
+    latest: Hosts | None = None
 
     def __init__(self, devices: Collection[Any]) -> None:
         self._devices = sorted(devices, key=lambda device: device.id)
@@ -47,16 +49,16 @@ class Hosts:
         """Each host's value. If a host has failed, or has come about another topic, all raise."""
         if not self.are_several:
             return [value]
-        messages = self._meet(topic, value)
+        messages = [message[:2] for message in self._meet(topic, value)]
         for number, (theirs, reason) in zip(self.numbers, messages):
             if theirs == _FAILED:
-                raise _told(HostError(f"training can't go on, since host {number} has failed: {reason}"))
+                raise _told(HostError(f"this call can't go on, since host {number} has failed: {reason}"))
         if len({theirs for theirs, _ in messages}) > 1:
             places = "; ".join(f"host {n} at {theirs}" for n, (theirs, _) in zip(self.numbers, messages))
             raise _told(
                 HostError(
-                    f"the hosts have gone different ways: {places}. Each must make the same calls on the "
-                    "same data. For data that is each host's own, pass jf.per_host(data)"
+                    f"the hosts have gone different ways: {places}. All must make the same calls with the "
+                    "same options, and with the same data unless that is jf.per_host(data)"
                 )
             )
         return [value for _, value in messages]
@@ -83,9 +85,15 @@ class Hosts:
         self.exchange("the end of a call")
 
     @block
-    def in_step(self, topic: str) -> Generator[None]:
-        """A block that runs a program on all hosts, and waits for it."""
-        self.exchange(topic)
+    def in_step(self, topic: str, checksum: int = 0) -> Generator[None]:
+        """A block that runs a program on all hosts, and waits for it. `checksum` is the program's."""
+        if len(set(self.exchange(topic, checksum))) > 1:
+            raise _told(
+                ValueError(
+                    "the hosts compute different things. All must have the same model, loss, optimiser and "
+                    "options, and capture the same arrays. Was a layer fitted to each host's own data?"
+                )
+            )
         try:
             yield
         except BaseException as error:
@@ -94,8 +102,14 @@ class Hosts:
                 _told(error, False)
             raise
 
-    def _meet(self, topic: str, value: Any) -> list[tuple[str, Any]]:
-        message = pickle.dumps((topic, value))
+    def leave(self, error: BaseException | None) -> None:
+        """Attends meetings until all hosts are leaving, so that none waits for this one in vain."""
+        message = (_FAILED, f"{error!r}"[:1000]) if error else ("the end of its script", None)
+        while not all(theirs[2:] for theirs in self._meet(*message, "leaving")):
+            pass
+
+    def _meet(self, *said: Any) -> list[tuple[Any, ...]]:
+        message = pickle.dumps(said)
         message = len(message).to_bytes(8) + message
         try:
             received = self._gather(message, _SHORT)
@@ -108,6 +122,7 @@ class Hosts:
         except Exception as error:
             raise _told(HostError(f"another host can't be reached: {error}"), False) from error
         Hosts.are_cut_off = False
+        Hosts.latest = self if len(self.numbers) == jax.process_count() else Hosts.latest
         return [pickle.loads(one[8:]) for one in received]
 
     def _gather(self, message: bytes, size: int) -> list[bytes]:
@@ -130,7 +145,8 @@ def hosts_of(tree: Any) -> Hosts:
 
 
 def is_split_over_hosts(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
+    is_array = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return is_array and not (array.is_fully_addressable or array.is_fully_replicated)
 
 
 def whole_on_host(array: Any) -> np.ndarray:
@@ -152,8 +168,11 @@ def _told[Error: BaseException](error: Error, has_reached_all: bool = True) -> E
 
 # Registered at import, so that it runs after the user's own handlers and just before JAX's.
 @atexit.register
-def _leave_without_waiting() -> None:
-    """JAX would wait for a lost host until its heartbeat is 100 seconds overdue, and then abort."""
+def _leave() -> None:
+    if Hosts.latest and not Hosts.are_cut_off and jax.distributed.is_initialized():
+        with contextlib.suppress(HostError):
+            Hosts.latest.leave(getattr(sys, "last_exc", None))
+    # JAX would wait for a lost host until its heartbeat is 100 seconds overdue, and then abort.
     if Hosts.are_cut_off:
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):

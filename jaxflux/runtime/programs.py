@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from ..arrays import signature, snapshot
+from ..arrays import checksum, signature, snapshot
 from ..cache.facts import load, save
 from ..cache.keys import key_of
 from ..descriptions import is_builtin
@@ -43,6 +43,8 @@ class Program(NamedTuple):
     pace: Pace
     # How many arrays the first argument has. They are passed apart, so that they can be donated.
     leading: int = 0
+    # Of what it computes and what it has captured, where several hosts must agree on that.
+    checksum: int = 0
 
     def __call__(self, *args: Any) -> Any:
         if self.outputs is None:
@@ -126,19 +128,24 @@ def _from_trace(function: Any, args: tuple[Any, ...], modes: Modes, name: str | 
     if not is_builtin(function):
         key = _fingerprint(jaxpr), len(jax.tree.leaves(args[0])), modes, _places(tuple(captured), placement)
         if (known := _recall(key)) is not None:
-            return known._replace(captured=captured, outputs=outputs)
+            return _with_captured(known._replace(outputs=outputs), captured, placement)
     run = lambda kept, first: jax.core.eval_jaxpr(jaxpr, kept[:count], *first, *kept[count:])
     jitted = placement.compile(run, traced, tuned, donates)
     leaves = captured + jax.tree.leaves(args[1:]), jax.tree.leaves(args[0])
-    compiled, stored = compile_or_load(jitted, traced, leaves, placement)
+    compiled, stored, text_checksum = compile_or_load(jitted, traced, leaves, placement)
     # Captured arrays may be the user's data, so a program that has any is traced again in each process.
     if stored and not captured:
         save(name, (stored, outputs))
-    entry = Program(compiled, [], outputs, Pace())
+    entry = Program(compiled, [], outputs, Pace(), checksum=text_checksum)
     if key is not None:
         # A user's captured arrays may be large, so the cache doesn't keep them alive.
         _remember(key, entry)
-    return entry._replace(captured=captured)
+    return _with_captured(entry, captured, placement)
+
+
+def _with_captured(entry: Program, captured: list[Any], placement: Placement) -> Program:
+    total = checksum(captured, entry.checksum) if placement.hosts.are_several else 0
+    return entry._replace(captured=captured, checksum=total)
 
 
 def _recall(key: Hashable) -> Program | None:

@@ -9,7 +9,8 @@ import numpy as np
 from ..arrays import Tree, as_seed, check_precision, checksum, on_key_data, signature, to_dtype, unmasked
 from ..blocks import block
 from ..data.batches import is_at_hand
-from ..data.per_host import for_placement
+from ..data.checks import require_same_parameters
+from ..data.per_host import devices_for, for_placement
 from ..layers.nesting import as_layer
 from ..paths import PathLike
 from ..results import Run, Several
@@ -223,9 +224,8 @@ def _starting_point(
         )
     earlier = given if isinstance(given, Run) else None
     params = as_parameters(earlier.params if earlier else given)
-    with working_on(
-        options.devices, params, data if is_at_hand(data) else None, options.shard_params
-    ) as home:
+    devices = devices_for(options.devices, params, data, options.validation)
+    with working_on(devices, params, data if is_at_hand(data) else None, options.shard_params) as home:
         if seed is None:
             seed = int(earlier.cursor.get("seed", 0)) if earlier else _checksum(params, home)
         params = at_home(f64(params) if options.widens else params, home)
@@ -245,13 +245,8 @@ def _checksum(params: Tree, home: Placement) -> int:
 
 def at_home(params: Tree, home: Placement) -> Tree:
     """The parameters, without a mesh of the user's in their types. All hosts must have the same."""
-    leaves = jax.tree.leaves(params)
-    if home.hosts.are_several:
-        about = signature(params).arrays, checksum([a for a in leaves if not is_split_over_hosts(a)])
-        home.hosts.require_same(
-            "their starting parameters", about, "Give model.init the same seed on each, or load the same file"
-        )
-    return home.put(params) if any(map(is_spread, leaves)) else params
+    require_same_parameters(params, home)
+    return home.put(params) if any(map(is_spread, jax.tree.leaves(params))) else params
 
 
 def as_parameters(params: Tree) -> Tree:

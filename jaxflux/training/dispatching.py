@@ -82,7 +82,7 @@ class Dispatcher:
 
     def call(self, function: Any, *args: Any) -> Any:
         compiled, hosts = self._program(function, args), self._placement.hosts
-        with hosts.in_step(f"a call of {type(function).__name__}"):
+        with hosts.in_step(f"a call of {type(function).__name__}", compiled.checksum):
             outputs = _unwatched(compiled, *args)
             return jax.block_until_ready(outputs) if hosts.are_several else outputs
 
@@ -158,7 +158,7 @@ class Dispatcher:
 
     def _dispatch(self, loop: Program, state: Any, batches: Batches, stretch: np.ndarray) -> tuple[int, Any]:
         """The fault, and the arguments of `keep`."""
-        with self._placement.hosts.in_step(f"the steps {stretch[:3].tolist()}"):
+        with self._placement.hosts.in_step(f"the steps {stretch[:3].tolist()}", loop.checksum):
             state, *report = _unwatched(loop, state, batches, self._validation, stretch)
             records, status = self._placement.fetch(report)
         if self._job.start.members:

@@ -77,7 +77,7 @@ def open_general_validation(
     def run(function: Any, *args: Any) -> Any:
         if (key := signature(args)) not in programs:
             programs[key] = program(function, args, placement, plan.tuned)
-        with placement.hosts.in_step("the validation"):
+        with placement.hosts.in_step("the validation", programs[key].checksum):
             return jax.block_until_ready(programs[key](*args))
 
     def on_host(params: Tree) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Tree, as_array, as_seed, map_arrays
 from ..data.batches import Peekable, as_parts, is_at_hand, repeatable, whole_batches
-from ..data.per_host import PerHost, for_placement
+from ..data.per_host import PerHost, devices_for, for_placement
 from ..descriptions import Description
 from ..layers import Layer
 from ..layers.nesting import as_layer
@@ -199,7 +199,8 @@ def _run(
             return dataclasses.replace(error.run, diverged=True)
 
     at_hand = data if is_at_hand(data) else None
-    with working_on(options.devices, params[0], at_hand, options.shard_params) as home:
+    devices = devices_for(options.devices, params[0], data, options.validation)
+    with working_on(devices, params[0], at_hand, options.shard_params) as home:
         data = for_placement(data, home)
         home = home if isinstance(data, PerHost) else for_members(home, len(members))
         start = Start(

@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import Tree
 from ..results import STOP, DivergenceError, Run
 from ..runtime.choosing import under_the_users_mesh
-from ..runtime.hosts import can_still_meet
+from ..runtime.hosts import HostError, Hosts, can_still_meet
 from .callbacks import Callbacks
 from .checkpoints import Checkpoint
 from .continuing import marks_of, resume, set_aside, to_cursor
@@ -54,9 +54,18 @@ class Runner:
         progress = progress if self.placement.is_primary else False
         self._hosts, self._notices = job.placement.hosts, Notices()
         if self._hosts.are_several:
-            call = options.epochs, options.steps, options.every, job.start.seed, earlier and earlier.step
+            rates = job.begin_with(params)[1:]
+            call = (
+                options.epochs,
+                options.steps,
+                options.every,
+                rates,
+                earlier and (earlier.epoch, earlier.step),
+            )
             self._hosts.require_same(
-                "where they start, the seed or how long they train", str(call), _SAME_CALL
+                "the start, the length, the seed or the rate of training",
+                jax.tree.map(lambda a: np.asarray(a).tolist(), call),
+                _SAME_CALL,
             )
         # A host without callbacks must still follow those of the others.
         self._calls_back = any(self._hosts.exchange("the callbacks", bool(self._callbacks)))
@@ -175,6 +184,10 @@ class Runner:
                 write()
             except Exception as failure:
                 error.add_note(f"The {name} was not written ({failure}), but this error's .run holds the run")
+        if not (alone or Hosts.are_cut_off):
+            # A host that goes on must find the new checkpoint.
+            with contextlib.suppress(HostError):
+                self._hosts.exchange("the end of the rescue")
 
     def _run_epochs(self) -> None:
         at, span, feed = self.at._replace(state=None), self._span, self.job.feed
@@ -211,7 +224,7 @@ class Runner:
             steps = min(pace.steps, end - first, span.end_step - before.step)
             if not span.closes or self._callbacks.at_row_end():
                 steps = min(steps, span.left_in_row(before))
-            steps = self._agree(int(steps), f"the batches {first} to {end}, {shapes}")
+            steps = self._agree(int(steps), f"step {before.step}, at place {first} in batches of {shapes}")
             if fault := self._device.advance(first, steps, self._keep):
                 if self.at.step < before.step:
                     raise divergence_error(fault, self.current_run(), self.job)

@@ -92,7 +92,9 @@ def class_weights_for(given: Any, loss: LossTraits, output: Any, feed: Feed) -> 
     if isinstance(given, str):
         if given != "balanced" or feed.known is None:
             raise ValueError(
-                'class_weights is one number a class or, for arrays and lists of batches, "balanced"'
+                'class_weights is one number a class, or "balanced" for arrays and lists of batches that '
+                "aren't per host"
+                '"balanced"'
             )
         sizes = sum(_class_sizes(form, len(labels), loss.axis, *truth) for truth in truths)
         given = np.sum(sizes) / (len(labels) * np.maximum(sizes, 1))

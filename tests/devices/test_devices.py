@@ -33,6 +33,18 @@ def test_three_hosts(tmp_path):
     assert_agree(run, job(model=MLP, every=3))
 
 
+def test_an_exception_between_two_calls_leaves_no_host_waiting(tmp_path):
+    code = """if True:
+    from device_kit import *
+    host, _ = join()
+    descend = lambda: jf.minimize(lambda p, *_: p**2, 1.0, jf.Descent(), devices="all")
+    descend(), 1 / host, descend()
+    """
+    with hosts(2, "-c", code, folder=tmp_path) as processes:
+        assert [process.wait(200) for process in processes] == [1, 1]
+    assert "since host 0 has failed: ZeroDivisionError" in (tmp_path / "1.log").read_text()
+
+
 @pytest.mark.slow
 def test_ten_kills_and_terminations_at_random_moments(tmp_path):
     rng, steps = np.random.default_rng(int(os.environ.get("JAXFLUX_TEST_SEED", 0))), [0]

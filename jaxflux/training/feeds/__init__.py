@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ...arrays import Tree, as_array, byte_size, count_rows, map_arrays, signature, snapshot, to_dtype
-from ...data.batches import Peekable, as_batch, is_one_batch, is_plain
+from ...data.batches import NoBatches, Peekable, as_batch, is_one_batch, is_plain
 from ...data.checks import SAME_DATA, check_finite, check_own_rows
 from ...data.loader import DataLoader
 from ...data.per_host import PerHost
@@ -72,7 +72,7 @@ class AnyBatch:
 def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int | None, seed: Any) -> Feed:
     """Several seeds give each its own order."""
     if isinstance(data, PerHost):
-        return Joined(lambda: _open_own(data.data, reader, placement, epochs, seed), reader, placement)  # type: ignore[arg-type]
+        return Joined(lambda: _open_own(data, reader, placement, epochs, seed), reader, placement)  # type: ignore[arg-type]
     feed = _open_shared(data, reader, placement, epochs, seed)
     if placement.hosts.are_several:
         order = feed.loader and (feed.loader.rows, feed.loader.shuffle, feed.loader.seed)
@@ -81,8 +81,10 @@ def open_feed(data: Any, reader: Reader, placement: Placement, epochs: int | Non
     return feed
 
 
-def _open_own(data: Any, reader: Reader, placement: Placement, epochs: int | None, seed: Any) -> Streamed:
-    data = reader.learn_names(data)
+def _open_own(own: PerHost, reader: Reader, placement: Placement, epochs: int | None, seed: Any) -> Streamed:
+    if isinstance(own.batches, list) and not own.batches:
+        raise NoBatches
+    data = reader.learn_names(own.data)
     if not is_plain(data, DataLoader):
         return _open_stream([data] if is_one_batch(data) else data, reader, placement, epochs)
     if np.ndim(seed) and data.shuffle:

@@ -14,7 +14,7 @@ from ...runtime.spread import Spread
 from ...traces.formulas import combine
 from .batches import Stack
 from .sources import Feed, Reader, Streamed, Stretch, made
-from .streaming import prefetch, stack_size
+from .streaming import prefetch, stack_size, until_failure
 
 # Each array's shape and dtype; None for a host that has run out.
 Arrays = tuple[tuple[tuple[int, ...], Any], ...] | None
@@ -58,20 +58,23 @@ class Joined(Feed):
     def stretches(self, epoch: int, position: int, end_epoch: int, steps: float) -> Generator[Stretch]:
         size, most = stack_size(self.example), self.most_batches(steps)
         own = self._own.batches(epoch, position, may_end_before=True) if self._own else iter(())
-        groups = itertools.batched(map(snapshot, itertools.islice(own, most)), size, strict=False)
-        with contextlib.closing(prefetch(groups)) as ahead:
+        failure: list[Exception] = []
+        good = until_failure(map(_checked_copy, itertools.islice(own, most)), failure)
+        with contextlib.closing(prefetch(itertools.batched(good, size, strict=False))) as ahead:
             while True:
                 batches = next(ahead, ())
-                for batch in batches:
-                    count_rows(batch)
-                about = [signature(batch).arrays for batch in batches], self._own_opening
-                shapes, openings = zip(*self._hosts.exchange("the next batches", about))
-                if not any(shapes):
-                    return
+                fails = len(batches) < size and bool(failure)
+                about = [signature(batch).arrays for batch in batches], self._own_opening, fails
+                shapes, openings, failures = zip(*self._hosts.exchange("the next batches", about))
+                usable = min((len(each) for each, fails in zip(shapes, failures) if fails), default=size)
                 self.opening, left = combine(*openings), iter(batches)
-                for each, alike in itertools.groupby(itertools.zip_longest(*shapes)):
+                for each, alike in itertools.groupby(list(itertools.zip_longest(*shapes))[:usable]):
                     count = len(list(alike))
                     yield self._stretch(list(itertools.islice(left, count)), count, size, each)
+                if fails:
+                    raise failure.pop()
+                if not any(shapes) and not any(failures):
+                    return
 
     def _stretch(self, batches: list[Tree], count: int, size: int, each: tuple[Arrays, ...]) -> Stretch:
         rows, shapes = _rows_and_shapes(each)
@@ -82,6 +85,11 @@ class Joined(Feed):
         stacked = jax.tree.unflatten(self._structure, arrays)
         put = lambda: Stack(self._placement.put_own_rows(stacked, 1, rows), None, size, False)
         return made(put, 0, count, stacked)
+
+
+def _checked_copy(batch: Tree) -> Tree:
+    count_rows(batch)
+    return snapshot(batch)
 
 
 def _rows_and_shapes(each: Any) -> tuple[list[int], Any]:

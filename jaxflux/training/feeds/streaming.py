@@ -19,22 +19,22 @@ def stack_size(batch: Tree) -> int:
     return min(_STACK_BATCHES, 1 + _STACK_BYTES // (1 + byte_size(batch)))
 
 
+def until_failure(batches: Iterable[Tree], failure: list[Exception]) -> Iterator[Tree]:
+    """Puts an error aside, so that the good batches before it are trained on."""
+    try:
+        yield from batches
+    except Exception as error:
+        failure.append(error)
+
+
 def stack_alike(batches: Iterable[Tree]) -> Iterator[tuple[Stack, int]]:
     """Neighbouring batches of one shape as a stack, and how many of its places they fill.
 
     A stack's size depends on the shape alone, so each shape compiles once. Each batch is copied as it
     comes, since a loader may use its buffers again.
     """
-    stack, shape, filled, failure = None, None, 0, []
-
-    def until_failure() -> Iterator[Tree]:
-        # The good batches before an error are trained on.
-        try:
-            yield from batches
-        except Exception as error:
-            failure.append(error)
-
-    for batch in until_failure():
+    stack, shape, filled, failure = None, None, 0, list[Exception]()
+    for batch in until_failure(batches, failure):
         if stack is not None and (signature(batch) != shape or filled == stack.count):
             yield stack, filled
             stack = None

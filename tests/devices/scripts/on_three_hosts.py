@@ -36,6 +36,7 @@ def test_split_parameters_are_saved_by_all_and_go_on():
     expected = job(model=MLP, epochs=None, steps=4, every=3)
     assert_agree(run, expected)
     assert_close(jf.predict(MLP, run, ROWS), MLP(expected.params, ROWS))
+    assert_close(jf.cpu(run).params, expected.params)
     own = ROWS[: 3 + 4 * HOST] + HOST
     assert_close(jf.predict(MLP, run, jf.per_host(own)), MLP(expected.params, own))
 
@@ -58,14 +59,14 @@ def test_hosts_with_unequal_amounts_lose_no_row():
     grain = pytest.importorskip("grain")
     ends = [(0, 10), (10, 35), (35, 35)]
     samples = [{"x": ROWS[i], "y": LABELS[i]} for i in range(*ends[HOST])]
-    own = grain.MapDataset.source(samples).batch(10) if samples else []
+    own = grain.MapDataset.source(samples).batch(10) if samples else (ROWS[:0], LABELS[:0])
     steps = [[i for a, b in ends for i in range(a + 10 * n, min(b, a + 10 * n + 10))] for n in range(3)]
     batches = [(ROWS[rows], LABELS[rows]) for rows in steps]
     run = fit(jf.per_host(own), NORMED, epochs=2, validation=jf.per_host(own))
     expected = plain_loop(NORMED, NORMED.init(0), jf.logitcrossentropy, 2 * batches, optax.sgd(0.1))[0]
     assert_close(run.params, expected)
     loss = jf.logitcrossentropy(NORMED(expected, ROWS), LABELS)
-    found = jf.evaluate(NORMED, run, jf.per_host(own), [jf.logitcrossentropy], devices="all")
+    found = jf.evaluate(NORMED, run, jf.per_host(own), [jf.logitcrossentropy])
     assert_close((run.history["val_loss"][-1], found["logitcrossentropy"]), (loss, loss))
 
 
@@ -83,11 +84,18 @@ def test_what_goes_wrong_on_one_host_is_raised_on_all():
         fit((ROWS + HOST, LABELS))
     with pytest.raises(jf.HostError, match="different ways"):
         fit(iter([(ROWS, LABELS)] * (2 + HOST)))
-    with pytest.raises(ValueError, match="differ in their starting parameters"):
+    with pytest.raises(ValueError, match="differ in their parameters"):
         job(start=MLP.init(HOST), model=MLP, devices="all")
+    descend = lambda factor, rate: jf.minimize(
+        lambda p, *_: factor * p**2, 1.0, jf.Descent(rate), devices="all"
+    )
+    with pytest.raises(ValueError, match="compute different things"):
+        descend(1 + HOST, 0.1)
+    with pytest.raises(ValueError, match="the rate of training"):
+        descend(1, 0.1 + HOST)
     bad = ROWS.copy()
     bad[30] = np.nan
-    with pytest.raises(ValueError if HOST == 2 else jf.HostError, match=r"from row 24\).*row 6 has NaN"):
+    with pytest.raises(ValueError if HOST == 2 else jf.HostError, match="row 30 has NaN"):
         fit(jf.DataLoader((bad, LABELS), 6))
     fail = lambda run: 1 / (HOST != 2 or run.epoch < 2)
     with pytest.raises(ZeroDivisionError if HOST == 2 else jf.HostError) as caught:
@@ -95,3 +103,16 @@ def test_what_goes_wrong_on_one_host_is_raised_on_all():
     assert (
         caught.value.run.epoch == fit((ROWS, LABELS), epochs=2).epoch == jf.load(FOLDER / "failed")[1].epoch
     )
+
+
+@pytest.mark.parametrize("form", [iter, jf.per_host])
+def test_the_batches_before_an_error_in_one_hosts_data_are_trained_on(form):
+    def batches():
+        for number in range(9):
+            if number == 6 and HOST == 1:
+                raise OSError("no disk")
+            yield ROWS[:6], LABELS[:6]
+
+    with pytest.raises(OSError if HOST == 1 else jf.HostError, match="no disk") as caught:
+        fit(form(batches()))
+    assert caught.value.run.step == 6
