@@ -94,7 +94,6 @@ def class_weights_for(given: Any, loss: LossTraits, output: Any, feed: Feed) -> 
             raise ValueError(
                 'class_weights is one number a class, or "balanced" for arrays and lists of batches that '
                 "aren't per host"
-                '"balanced"'
             )
         sizes = sum(_class_sizes(form, len(labels), loss.axis, *truth) for truth in truths)
         given = np.sum(sizes) / (len(labels) * np.maximum(sizes, 1))
