@@ -106,7 +106,7 @@ def resume(fresh: TrainState, run: Run, job: Job, marks: Cursor, val_loss: Calla
     at = Place(state, int(run.epoch), int(run.step), rows=len(run.history.get("loss", ())))
     if "position" not in cursor or cursor.get("batching") != marks["batching"]:
         return at
-    if "opening" in cursor and cursor["opening"] != job.feed.opening:
+    if "opening" in cursor and not job.feed.opens_with(cursor["opening"]):
         # Other data, or an iterable that has gone on or changed its order, has no batches to skip.
         return at
 

@@ -62,11 +62,14 @@ class Dispatcher:
         self._is_own = False
         return self.at
 
-    @property
-    def has_whole_state(self) -> bool:
-        """Whether this host could give the present state without any other."""
-        is_split = self._job.start.members and self._placement != self._job.home
-        return not (is_split or _is_used_up(self.at.state))
+    def finish(self) -> None:
+        """The trail refers back to this object, and would keep its arrays until Python looks for cycles."""
+        self._trail = None
+
+    def has_state(self, alone: bool) -> bool:
+        """Whether the present state can be had, if need be by this host `alone`."""
+        needs_others = self._job.start.members and self._placement != self._job.home
+        return not (_is_used_up(self.at.state) or (alone and needs_others))
 
     def adopt(self, stretch: Stretch) -> None:
         """Makes its batches the ones that the next dispatches take."""

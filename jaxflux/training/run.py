@@ -31,12 +31,22 @@ _SECONDS_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.15, 0.7
 _WORTH_A_DISPATCH = 64
 # A stretch may grow only so much, as the one before may have held no validation.
 _GROWTH = 8
-_SAME_CALL = "Each must make the same call. To resume, all need to read the same checkpoint"
 
 
 def attach(error: BaseException, run: Any) -> None:
     # Some exceptions forbid new attributes, but all have a dict for them.
     vars(error)["run"] = run
+
+
+def _require_same_call(job: Job, params: Tree, earlier: Run | None) -> None:
+    """The hosts compare here what is no part of a program."""
+    lengths = job.options.epochs, job.options.steps, job.options.every
+    call = lengths, job.begin_with(params)[1:], earlier and (earlier.epoch, earlier.step)
+    job.placement.hosts.require_same(
+        "the start, the length, the seed or the rate of training",
+        jax.tree.map(lambda value: np.asarray(value).tolist(), call),
+        "Each must make the same call. To resume, all need to read the same checkpoint",
+    )
 
 
 class Runner:
@@ -54,19 +64,7 @@ class Runner:
         progress = progress if self.placement.is_primary else False
         self._hosts, self._notices = job.placement.hosts, Notices()
         if self._hosts.are_several:
-            rates = job.begin_with(params)[1:]
-            call = (
-                options.epochs,
-                options.steps,
-                options.every,
-                rates,
-                earlier and (earlier.epoch, earlier.step),
-            )
-            self._hosts.require_same(
-                "the start, the length, the seed or the rate of training",
-                jax.tree.map(lambda a: np.asarray(a).tolist(), call),
-                _SAME_CALL,
-            )
+            _require_same_call(job, params, earlier)
         # A host without callbacks must still follow those of the others.
         self._calls_back = any(self._hosts.exchange("the callbacks", bool(self._callbacks)))
         self._device = Dispatcher(job, params, progress)
@@ -162,6 +160,7 @@ class Runner:
                 raise
             finally:
                 self._bar.close()
+                self._device.finish()
 
     def _train(self) -> None:
         # The run may have been interrupted between a row's last step and its validation.
@@ -174,7 +173,7 @@ class Runner:
 
     def _rescue(self, error: BaseException) -> None:
         alone = not can_still_meet(error)
-        if alone and not self._device.has_whole_state:
+        if not self._device.has_state(alone):
             return
         attach(error, self.current_run())
         # The steps before a divergence are no better than the checkpoint that they would replace.

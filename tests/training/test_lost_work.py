@@ -150,6 +150,17 @@ def test_the_device_holds_one_state_whatever_the_host_does(in_place, monkeypatch
     assert max(held) - before == 3
 
 
+def test_a_call_leaves_no_state_for_the_garbage_collector(in_place):
+    gc.collect()
+    before = sum(array.size >= 900 for array in jax.live_arrays())
+    gc.disable()
+    try:
+        in_place(jf.Adam(), start=in_place(jf.Adam()))
+        assert sum(array.size >= 900 for array in jax.live_arrays()) == before
+    finally:
+        gc.enable()
+
+
 class Passes:
     def __init__(self, batches):
         self.batches = batches

@@ -126,6 +126,13 @@ class Feed:
             first = jax.tree.map(lambda a: a[: loader.batch_size], loader.data if self.convert else first)
         return checksum(self.convert(first) if self.convert else first)
 
+    def opens_with(self, opening: Any) -> bool:
+        if opening == self.opening or not (self.loader and self.known):
+            return opening == self.opening
+        # Earlier files have the checksum of a streamed loader's inputs before they are converted.
+        size = self.loader.batch_size
+        return opening == checksum(jax.tree.map(lambda a: a[:size], self.known[0]))
+
     def preview(self) -> list[Tree]:
         """`known`, or else the first batches."""
         return self.known or []
