@@ -116,6 +116,7 @@ def as_markdown(machine: dict[str, Any], names: list[str], folder: Path) -> str:
         f"# {machine['card']}\n",
         f"{machine['count']} x {machine['card']}; {machine['runtime']}; {versions}\n",
     ]
+    lines += ["JAX finds no accelerator, so all of this ran on the CPU.\n"] * (machine["platform"] == "cpu")
     lines += ["| part | outcome | seconds | date |", "| --- | --- | --- | --- |"]
     lines += [f"| {' | '.join(map(str, [name, *done[name].values()]))} |" for name in done]
     lines += [f"\nNot run: {', '.join(missing)}."] if (missing := [n for n in names if n not in done]) else []
