@@ -63,14 +63,16 @@ def _over_rows(x: jax.Array, eps: float, affine: Arrays) -> tuple[jax.Array, Mom
     """BatchNorm in training, written so that its gradient needs only two sums over the rows."""
     rows = tuple(range(x.ndim - 1))
     spread = lambda vector: spread_over(vector, rows, x.shape)
-    # Any fixed centre gives the same function. This one keeps the variance from cancelling to noise.
-    centre = jax.lax.stop_gradient(x.mean(rows))
+    # Any fixed centre gives the same function, and the mean keeps the variance from cancelling to noise.
+    # Taken from the first row, it is exact for a constant column, however large.
+    first = jax.lax.stop_gradient(x[(slice(1),) * len(rows)].sum(rows))
+    centre = jax.lax.stop_gradient((x := x - spread(first)).mean(rows))
     centred = x - spread(centre)
     rest = centred.mean(rows)
     variance = jnp.maximum(jnp.square(centred).mean(rows) - rest**2, 0)
     scale, bias = affine or (1, 0)
     factor = jax.lax.rsqrt(variance + eps) * scale
-    return centred * spread(factor) + spread(bias - rest * factor), (centre + rest, variance)
+    return centred * spread(factor) + spread(bias - rest * factor), (first + (centre + rest), variance)
 
 
 def _standardised(
@@ -110,7 +112,7 @@ class _OverRows(WithGradient):
     def native(self, target: Target, *arrays: Any) -> Arrays:
         x, *affine = arrays
         rows = x.reshape(-1, x.shape[-1])
-        near = rows[: -(-len(rows) // _SAMPLED)].mean(0)
+        near = rows[0] + (rows[: -(-len(rows) // _SAMPLED)] - rows[:1]).mean(0)
         first, second = (
             total / len(rows)
             for total in OverRows(target, RowFormula(_deviations, (1,), (), 2)).native(target, x, near)

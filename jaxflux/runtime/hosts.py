@@ -35,8 +35,7 @@ class Hosts:
 
     # Whether the last attempt to work together has failed. JAX would then wait for the others at exit.
     are_cut_off = False
-    # Those that last met with all processes of the job present.
-    latest: Hosts | None = None
+    have_met = False
 
     def __init__(self, devices: Collection[Any]) -> None:
         self._devices = sorted(devices, key=lambda device: device.id)
@@ -49,7 +48,7 @@ class Hosts:
         """Each host's value. If a host has failed, or has come about another topic, all raise."""
         if not self.are_several:
             return [value]
-        messages = [message[:2] for message in self._meet(topic, value)]
+        messages = self._meet(topic, value)
         for number, (theirs, reason) in zip(self.numbers, messages):
             if theirs == _FAILED:
                 raise _told(HostError(f"this call can't go on, since host {number} has failed: {reason}"))
@@ -91,7 +90,8 @@ class Hosts:
             raise _told(
                 ValueError(
                     "the hosts compute different things. All must have the same model, loss, optimiser and "
-                    "options, and capture the same arrays. Was a layer fitted to each host's own data?"
+                    "options, with dicts in the same order, and capture the same arrays. A layer that was "
+                    "fitted to each host's own data differs too"
                 )
             )
         try:
@@ -102,14 +102,8 @@ class Hosts:
                 _told(error, False)
             raise
 
-    def leave(self, error: BaseException | None) -> None:
-        """Attends meetings until all hosts are leaving, so that none waits for this one in vain."""
-        message = (_FAILED, f"{error!r}"[:1000]) if error else ("the end of its script", None)
-        while not all(theirs[2:] for theirs in self._meet(*message, "leaving")):
-            pass
-
-    def _meet(self, *said: Any) -> list[tuple[Any, ...]]:
-        message = pickle.dumps(said)
+    def _meet(self, topic: str, value: Any) -> list[tuple[str, Any]]:
+        message = pickle.dumps((topic, value))
         message = len(message).to_bytes(8) + message
         try:
             received = self._gather(message, _SHORT)
@@ -121,8 +115,7 @@ class Hosts:
                 received = [b"".join(parts) for parts in zip(*pieces)]
         except Exception as error:
             raise _told(HostError(f"another host can't be reached: {error}"), False) from error
-        Hosts.are_cut_off = False
-        Hosts.latest = self if len(self.numbers) == jax.process_count() else Hosts.latest
+        Hosts.have_met, Hosts.are_cut_off = True, False
         return [pickle.loads(one[8:]) for one in received]
 
     def _gather(self, message: bytes, size: int) -> list[bytes]:
@@ -168,13 +161,11 @@ def _told[Error: BaseException](error: Error, has_reached_all: bool = True) -> E
 
 # Registered at import, so that it runs after the user's own handlers and just before JAX's.
 @atexit.register
-def _leave() -> None:
-    if Hosts.latest and not Hosts.are_cut_off and jax.distributed.is_initialized():
-        with contextlib.suppress(HostError):
-            Hosts.latest.leave(getattr(sys, "last_exc", None))
-    # JAX would wait for a lost host until its heartbeat is 100 seconds overdue, and then abort.
-    if Hosts.are_cut_off:
+def _leave_without_waiting() -> None:
+    """After a failure JAX would wait minutes for the other hosts, which in turn wait for this one."""
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_exc", None)
+    if Hosts.are_cut_off or (Hosts.have_met and error and jax.distributed.is_initialized()):
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()
-        os._exit(1)
+        os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)

@@ -42,7 +42,7 @@ def test_an_exception_between_two_calls_leaves_no_host_waiting(tmp_path):
     """
     with hosts(2, "-c", code, folder=tmp_path) as processes:
         assert [process.wait(200) for process in processes] == [1, 1]
-    assert "since host 0 has failed: ZeroDivisionError" in (tmp_path / "1.log").read_text()
+    assert "HostError: another host can't be reached" in (tmp_path / "1.log").read_text()
 
 
 @pytest.mark.slow

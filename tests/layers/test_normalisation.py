@@ -1,5 +1,7 @@
 """The normalisation layers against their formulas in float64 NumPy."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -132,3 +134,13 @@ def test_removing_weight_norms_keeps_the_output():
     plain, plain_params = jf.remove_weight_norms(model, params)
     assert plain == build(lambda layer: layer)
     np.testing.assert_allclose(plain(plain_params, x), model(params, x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("rows", [257, 1000])
+def test_a_constant_column_has_no_variance_however_large_it_is(rows, plain):
+    layer, x = jf.BatchNorm(3, momentum=1), np.tile(np.float32([2024.3, 1.7e9, 1.7e12]), (rows, 1))
+    with jf.plain() if plain else contextlib.nullcontext():
+        y, params = jax.jit(lambda x: layer.apply(layer.init(0), x, training=True))(x)
+    assert not np.any(y) and not np.any(params["state"]["variance"])
+    np.testing.assert_array_equal(params["state"]["mean"], x[0])

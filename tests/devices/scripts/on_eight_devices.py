@@ -161,3 +161,9 @@ def test_split_parameters_stay_split_on_other_devices_and_random_keys_may_be_dat
 def test_debug_nans_finds_the_operation_in_a_batch_that_the_devices_do_not_divide():
     with jax.debug_nans(True), pytest.raises(jf.DivergenceError, match="NaN came from sqrt"):
         jf.minimize(lambda p, x, _: jnp.sqrt(x * p).mean(), 1.0, jf.Descent(), ROWS, devices=4)
+
+
+def test_batchnorm_of_a_large_constant_column_in_uneven_shares():
+    x, layer = np.full((257, 2), 1.7e9, "float32"), jf.BatchNorm(2)
+    run = jf.train(layer, layer.init(0), jf.mse, (x, np.ones_like(x)), jf.Descent(), devices=4)
+    assert run.history["loss"].tolist() == [1]
