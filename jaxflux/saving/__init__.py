@@ -91,7 +91,7 @@ def load(path: str | os.PathLike[str], model: Any = None, *, devices: Any = None
     >>> params[0]["weight"].shape
     (2, 3)
     """
-    sharding_for = functools.cache(lambda: default_shardings(devices or "all"))
+    sharding_for = functools.cache(lambda: default_shardings("all" if devices is None else devices))
     put = jax.device_put if devices is None else lambda array: place(array, sharding_for()(array.shape))
     return _read(path, model, put, lambda entry: shards.read(resolve(path), entry, sharding_for()))
 

@@ -83,6 +83,9 @@ def test_a_checkpoint_goes_on_with_another_number_of_devices(tmp_path):
     job(model=MLP, epochs=None, steps=4, every=3, devices=8, shard_params=True, checkpoint=tmp_path / "run")
     loaded = jf.load(tmp_path / "run", devices=3)[1]
     assert share_of(loaded.params[0]["weight"]) == 1 / 3
+    assert (
+        share_of(jf.load(tmp_path / "run", devices=np.array(jax.devices()))[1].params[0]["weight"]) == 1 / 8
+    )
     assert_agree(job(start=loaded, model=MLP, epochs=None, steps=5, every=3), job(model=MLP, every=3))
 
 
