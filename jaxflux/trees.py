@@ -21,7 +21,7 @@ from .arrays import (
     unmasked,
     wide_dtype,
 )
-from .runtime.hosts import hosts_of, is_split_over_hosts, whole_on_host
+from .runtime.hosts import hosts_of, is_split_over_hosts, spans_hosts, whole_on_host
 
 __all__ = ["bf16", "cpu", "destructure", "f16", "f32", "f64", "gpu", "tpu", "trainable"]
 
@@ -98,11 +98,7 @@ def _move(tree: Tree, platform: str) -> Tree:
         hosts.exchange("gathering arrays")
 
     def move(leaf: Any) -> Any:
-        if (
-            isinstance(leaf, jax.Array)
-            and not isinstance(leaf, jax.core.Tracer)
-            and not leaf.is_fully_addressable
-        ):
+        if spans_hosts(leaf):
             return on_key_data(lambda array: moved_to(device, whole_on_host(array)), leaf)
         if not _is_numeric(leaf):
             return leaf

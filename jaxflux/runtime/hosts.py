@@ -133,13 +133,17 @@ def _one_each(devices: tuple[Any, ...]) -> NamedSharding:
 
 def hosts_of(tree: Any) -> Hosts:
     """Those that hold the arrays of `tree`."""
-    arrays = (a for a in jax.tree.leaves(tree) if isinstance(a, jax.Array) and not a.is_fully_addressable)
+    arrays = filter(spans_hosts, jax.tree.leaves(tree))
     return Hosts(next((array.sharding.device_set for array in arrays), ()))
 
 
-def is_split_over_hosts(array: Any) -> bool:
+def spans_hosts(array: Any) -> bool:
     is_array = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    return is_array and not (array.is_fully_addressable or array.is_fully_replicated)
+    return is_array and not array.is_fully_addressable
+
+
+def is_split_over_hosts(array: Any) -> bool:
+    return spans_hosts(array) and not array.is_fully_replicated
 
 
 def whole_on_host(array: Any) -> np.ndarray:

@@ -46,8 +46,7 @@ class Apart(Spread, builtin=True):
         return jax.tree.map(lambda array: on_key_data(lambda a: place(filled(a), by_member), array), tree)
 
     def local(self, tree: Tree) -> Tree:
-        own = next(device for device in self.devices if device.process_index == jax.process_index())
-        return on_key_data(lambda tree: jax.device_put(self.fetch(tree), own), tree)
+        return on_key_data(lambda tree: jax.device_put(self.fetch(tree), self.own_device), tree)
 
     def fetch(self, tree: Tree) -> Tree:
         whole = super().fetch(tree)

@@ -34,6 +34,11 @@ class Placement(Description, builtin=True):
             default if hasattr(default, "id") else jax.local_devices(backend=self.platform)[0]
         ]
 
+    @property
+    def own_device(self) -> Any:
+        """The first of those that belong to this host."""
+        return next(one for one in self.devices_used if one.process_index == jax.process_index())
+
     @functools.cached_property
     def hosts(self) -> Hosts:
         return Hosts(self.devices if len(self.ids) > 1 else ())
@@ -61,8 +66,9 @@ class Placement(Description, builtin=True):
         """How many bytes of data may stay on the devices. More is streamed."""
         if self.platform == "cpu":
             return _HOST_DATA_LIMIT * self.shares // max(1, len(self.ids))
-        device = next(one for one in self.devices_used if one.process_index == jax.process_index())
-        return (device.memory_stats() or {}).get("bytes_limit", 4 * _HOST_DATA_LIMIT) // 4 * self.shares
+        return (
+            (self.own_device.memory_stats() or {}).get("bytes_limit", 4 * _HOST_DATA_LIMIT) // 4 * self.shares
+        )
 
     def put(self, tree: Tree) -> Tree:
         """Parameters, or a state that holds some, as a program takes them."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from ..arrays import Tree, aligned_empty, is_key, on_key_data
-from .hosts import whole_on_host
+from .hosts import spans_hosts, whole_on_host
 
 
 @jax.tree_util.register_dataclass
@@ -42,8 +42,11 @@ def is_spread(array: Any) -> bool:
 
 def place(array: Any, sharding: NamedSharding) -> jax.Array:
     """`jax.device_put`, which on several hosts would send each array round to compare it."""
-    is_global = isinstance(array, jax.Array) and not array.is_fully_addressable
-    if array.sharding.device_set == sharding.device_set if is_global else sharding.is_fully_addressable:
+    if (
+        array.sharding.device_set == sharding.device_set
+        if spans_hosts(array)
+        else sharding.is_fully_addressable
+    ):
         return jax.device_put(array, sharding)
     return on_key_data(
         lambda a: jax.make_array_from_callback(np.shape(a), sharding, whole_on_host(a).__getitem__), array

@@ -183,13 +183,13 @@ def _spread_loader(loader: DataLoader, reader: Reader, placement: Placement, see
         data, count = placement.put_rows(part, 0, own.start, room), placement.put_whole(np.int32(loader.rows))
         feed = Shuffled(Rows(data, None, count, size, remainder), example, None, loader, seed, placement)
     else:
-        in_order = DataLoader(loader.data, size)
-        put = lambda numbers: own_batches(
-            in_order, reader, placement, in_order.rows_in(numbers, 0, 0), len(numbers)
-        )[0]()
-        last = jax.tree.map(lambda array: array[-remainder:], loader.data) if remainder else None
-        final = placement.put_rows(reader.convert(last, size)) if remainder else None
-        feed = Resident(Stack(put(range(full)), final, full, remainder > 0), example, [], loader)
+        rows, final = np.arange(full * size).reshape(full, size), None
+        put, _ = own_batches(loader, reader, placement, rows, full)
+        if remainder:
+            final = placement.put_rows(
+                reader.convert(jax.tree.map(lambda a: a[-remainder:], loader.data), size)
+            )
+        feed = Resident(Stack(put(), final, full, remainder > 0), example, [], loader)
     return _unconverted(feed, loader, reader, placement)
 
 
